@@ -1,0 +1,1 @@
+"""Audio in: any supported file to mono samples."""

@@ -1,0 +1,19 @@
+"""Samples to a WAV file, for the queries that the demo, the lab and the benchmarks make."""
+
+import io
+import wave
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dejavox.audio.decode import RATE
+
+
+def to_wav(samples: ArrayLike, rate: int = RATE) -> bytes:
+    """Mono samples on a scale of ±1, as 16-bit PCM."""
+    pcm = np.clip(np.rint(np.asarray(samples) * 32768), -32768, 32767).astype("<i2")
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, rate, len(pcm), "NONE", ""))
+        writer.writeframes(pcm.tobytes())
+    return file.getvalue()

@@ -1,0 +1,15 @@
+"""Every bound on a query. Each is checked before the work that it protects."""
+
+# A minute of 48 kHz stereo PCM is 15.4 MB as base64.
+MAX_RECORD_BYTES = 24 * 2**20
+MAX_SECONDS = 180
+MIN_RATE_HZ = 4_000
+MAX_RATE_HZ = 192_000
+MAX_CHANNELS = 8
+# Decoded, over all channels: 128 MiB as float32. Only a compressed file can reach it.
+MAX_SAMPLES = 2**25
+# An id may be a file's path. The other text fields are repeated in every stored row.
+MAX_ID_CHARS = 1_024
+MAX_FIELD_CHARS = 256
+# CPU time for one query. The longest query that is allowed takes under two seconds.
+MAX_CPU_SECONDS = 20
