@@ -1,4 +1,7 @@
-"""The two failures that Dejavox explains to its user instead of showing a traceback."""
+"""The failures that Dejavox explains to its user instead of showing a traceback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class DejavoxError(Exception):
@@ -7,3 +10,17 @@ class DejavoxError(Exception):
 
 class Rejected(ValueError):
     """One query is unreadable or over a limit. The message names the cause and quotes no audio."""
+
+    query_id: str | None = None
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Around imports that only an optional part of the installation provides."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise DejavoxError(
+            f"This needs the '{extra}' extra ({error.name} is missing). "
+            f"In a clone of Dejavox, run: pip install '.[{extra}]'"
+        ) from None

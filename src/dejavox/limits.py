@@ -11,5 +11,7 @@ MAX_SAMPLES = 2**25
 # An id may be a file's path. The other text fields are repeated in every stored row.
 MAX_ID_CHARS = 1_024
 MAX_FIELD_CHARS = 256
+# orjson enforces this one.
+MAX_JSON_DEPTH = 1_024
 # CPU time for one query. The longest query that is allowed takes under two seconds.
 MAX_CPU_SECONDS = 20

@@ -1,1 +1,8 @@
-"""Audio in: any supported file to mono samples."""
+"""Audio as the rest of Dejavox sees it: mono float samples at 16 kHz, on a scale of ±1."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+RATE = 16_000
+
+Samples = NDArray[np.float32]

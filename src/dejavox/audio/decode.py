@@ -2,20 +2,16 @@
 
 import io
 import itertools
-from collections.abc import Iterable
-from dataclasses import dataclass
 
 import av
 import numpy as np
+import soxr
 from av.container import InputContainer
-from numpy.typing import NDArray
 
 from dejavox import limits
+from dejavox.audio import RATE, Samples
 from dejavox.errors import Rejected
-
-RATE = 16_000
-
-Samples = NDArray[np.float32]
+from dejavox_schemas.public import Query
 
 _DEMUXERS = {"pcm_s16le": "s16le", "mulaw": "mulaw", "alaw": "alaw", "gsm": "gsm"}
 _CONTAINERS = "wav,flac,ogg,matroska,mov,mp3,aac,amr,nistsphere,gsm"
@@ -25,56 +21,50 @@ _OPTIONS = {
     # Probing further takes six times as long as decoding a short WAV.
     "max_probe_packets": "1",
     "max_streams": "16",
+    # Bytes in one WAV packet: each is a trip through Python, but the first is probed whole.
+    "max_size": "8192",
 }
 # A downmix this far under the loudest channel, in power, has cancelled itself.
 _CANCELLED = 0.01
 
 
-@dataclass(frozen=True)
-class Headerless:
-    """What the sender must declare about audio that has no header."""
-
-    encoding: str
-    sample_rate: int
-    channels: int = 1
+def decode(data: bytes) -> Samples:
+    """Decode one audio file, or raise `Rejected`."""
+    return decode_query(Query(data))
 
 
-def decode(
-    data: bytes, *, headerless: Headerless | None = None, channel: int | None = None
-) -> Samples:
-    """Decode one audio file, or raise `Rejected`.
-
-    Channels, of all tracks in order, are averaged unless `channel` (from 1) names one.
-    """
-    if not data:
+def decode_query(query: Query, channel: int | None = None) -> Samples:
+    """The channels of all tracks are averaged, unless `channel` (from 1) names one."""
+    if not query.audio:
         raise Rejected("audio is empty")
     try:
-        with _open(data, headerless) as container:
+        with _open(query) as container:
             channels = _read(container)
     except (av.FFmpegError, OSError) as error:
-        raise Rejected(f"audio is not in a supported format ({error.strerror})") from None
-    samples = _mix(channels, channel)
-    # Also true of NaN. Float files may hold 32-bit integer values, but nothing larger.
-    if not np.abs(samples).max() <= 2.0**32:
-        raise Rejected("audio holds samples that are not finite or far out of range")
-    return samples
+        raise Rejected(
+            f"audio is damaged, or headerless with no encoding given, or not in a supported "
+            f"format ({error.strerror})"
+        ) from None
+    return np.ascontiguousarray(_mix(channels, channel))
 
 
-def _open(data: bytes, headerless: Headerless | None) -> InputContainer:
-    demuxer, options = None, {**_OPTIONS, "format_whitelist": _CONTAINERS}
-    if headerless:
-        demuxer = _DEMUXERS.get(headerless.encoding)
-        if demuxer is None:
-            raise Rejected(f"encoding must be one of {', '.join(_DEMUXERS)}")
-        _check_shape(headerless.sample_rate, headerless.channels)
+def _open(query: Query) -> InputContainer:
+    options = {**_OPTIONS, "format_whitelist": _CONTAINERS}
+    # The sender's word only ever picks from this table: it never reaches FFmpeg.
+    demuxer = _DEMUXERS.get((query.encoding or "").lower())
+    if demuxer and not query.audio.startswith((b"RIFF", b"fLaC", b"OggS")):
+        if query.sample_rate is None:
+            raise Rejected("headerless audio needs a sample_rate")
+        _check_shape(query.sample_rate, query.channels or 1)
         options |= {
             "format_whitelist": demuxer,
-            "sample_rate": str(headerless.sample_rate),
-            "ch_layout": f"{headerless.channels}c",
+            "sample_rate": str(query.sample_rate),
+            "ch_layout": f"{query.channels or 1}c",
         }
-    return av.open(
-        io.BytesIO(data), "r", format=demuxer, container_options=options, metadata_errors="ignore"
-    )
+    else:
+        demuxer = None
+    file = io.BytesIO(query.audio)
+    return av.open(file, "r", format=demuxer, container_options=options, metadata_errors="ignore")
 
 
 def _check_shape(rate: int, channels: int) -> None:
@@ -119,24 +109,31 @@ def _read(container: InputContainer) -> list[Samples]:
 
 def _track(frames: list[av.AudioFrame]) -> list[Samples]:
     """One track's channels. MP3 and AAC may change their rate or layout in mid-stream."""
-    runs = [
-        run
-        for _, same in itertools.groupby(frames, lambda f: (f.sample_rate, f.layout.nb_channels))
-        if (run := _resample(same)).size
-    ]
+    alike = itertools.groupby(
+        frames, lambda f: (f.sample_rate, f.layout.nb_channels, f.format.name)
+    )
+    runs = [run for _, same in alike if (run := _resample(list(same))).size]
     count = max((len(run) for run in runs), default=0)
     return [np.concatenate([run[c % len(run)] for run in runs]) for c in range(count)]
 
 
-def _resample(frames: Iterable[av.AudioFrame]) -> Samples:
-    """Shape (channels, samples)."""
-    resampler = av.AudioResampler(format="flt", rate=RATE)
-    resampled = [out for frame in (*frames, None) for out in resampler.resample(frame)]
-    if not resampled:
-        return np.empty((0, 0), np.float32)
-    count = resampled[0].layout.nb_channels
-    parts = [np.frombuffer(f.planes[0], np.float32, f.samples * count) for f in resampled]  # type: ignore[call-overload]
-    return np.concatenate(parts).reshape(-1, count).T
+def _resample(frames: list[av.AudioFrame]) -> Samples:
+    """Frames of one format as shape (channels, samples). FFmpeg's filter graph costs 3 ms."""
+    raw = np.concatenate([frame.to_ndarray() for frame in frames], axis=1)
+    if frames[0].format.is_packed:
+        raw = raw.reshape(-1, frames[0].layout.nb_channels).T
+    with np.errstate(over="ignore"):
+        samples = raw.astype(np.float32)
+    if raw.dtype.kind != "f":
+        samples *= 2.0 ** (1 - 8 * raw.itemsize)
+    if raw.dtype.kind == "u":
+        samples -= 1
+    # Also true of NaN. Float files may hold 32-bit integer values, but nothing larger.
+    if raw.dtype.kind == "f" and not np.abs(samples).max(initial=0) <= 2.0**32:
+        raise Rejected("audio holds samples that are not finite or far out of range")
+    if frames[0].sample_rate != RATE:
+        samples = soxr.resample(samples.T, frames[0].sample_rate, RATE).T
+    return samples
 
 
 def _mix(channels: list[Samples], channel: int | None) -> Samples:
@@ -147,8 +144,7 @@ def _mix(channels: list[Samples], channel: int | None) -> Samples:
             raise Rejected(f"channel is set to {channel}, but the audio has {len(channels)}")
         return channels[channel - 1]
     mix = np.zeros(max(map(len, channels)), np.float32)
-    with np.errstate(all="ignore"):
-        for samples in channels:
-            mix[: len(samples)] += samples / len(channels)
-        loudest = max(channels, key=lambda samples: float(samples @ samples))
-        return loudest if mix @ mix < _CANCELLED * (loudest @ loudest) else mix
+    for samples in channels:
+        mix[: len(samples)] += samples / len(channels)
+    loudest = max(channels, key=lambda samples: float(samples @ samples))
+    return loudest if mix @ mix < _CANCELLED * (loudest @ loudest) else mix

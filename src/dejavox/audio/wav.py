@@ -6,7 +6,7 @@ import wave
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dejavox.audio.decode import RATE
+from dejavox.audio import RATE
 
 
 def to_wav(samples: ArrayLike, rate: int = RATE) -> bytes:

@@ -1,0 +1,69 @@
+"""A finding as Dejavox knows it, before it is put in a SIEM's format."""
+
+from enum import IntEnum, StrEnum
+
+from msgspec import Struct
+
+from dejavox_schemas.internal import Position
+
+
+class Kind(StrEnum):
+    PROBING = "probing"
+    REPLAY = "replay"
+    BACKGROUND = "background"
+    UNSCORABLE = "unscorable"
+
+
+class Severity(IntEnum):
+    """With OCSF's numbers."""
+
+    LOW = 2
+    MEDIUM = 3
+    HIGH = 4
+    CRITICAL = 5
+
+
+class Activity(IntEnum):
+    """With OCSF's numbers."""
+
+    CREATE = 1
+    UPDATE = 2
+    CLOSE = 3
+
+
+class Member(Struct, frozen=True, array_like=True):
+    """One query of a finding."""
+
+    time_ms: int
+    id: str
+    speaker: str
+    source: str
+    position: Position
+
+
+class Finding(Struct, frozen=True):
+    """The verdict on a campaign, at the moment when it opened, changed or closed."""
+
+    uid: str
+    """The same in every alert about this campaign."""
+    alert_id: str
+    """The same only when one alert is sent twice."""
+    activity: Activity
+    kind: Kind
+    severity: Severity
+    reason: str
+    time_ms: int
+    first_ms: int
+    last_ms: int
+    tenant: str
+    count: int
+    accounts: int
+    sources: int
+    members: list[Member]
+    """The earliest few."""
+    merged_into: str | None = None
+
+    @property
+    def is_alert(self) -> bool:
+        """Whether somebody should be told. A low finding, or the close of one, pages nobody."""
+        return self.severity > Severity.LOW and self.activity is not Activity.CLOSE

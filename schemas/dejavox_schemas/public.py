@@ -1,0 +1,52 @@
+"""The records that users' programs write and read, apart from alerts."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Outcome = Literal["clear", "suspect", "adversarial", "duplicate", "unscorable", "rejected"]
+
+
+class Query(Struct, frozen=True):
+    """One request to the speaker verifier."""
+
+    audio: Annotated[bytes, Meta(description="A whole audio file, or headerless samples")]
+    id: Annotated[str | None, Meta(description="By default, the record's position")] = None
+    time: Annotated[
+        datetime | float | None,
+        Meta(description="ISO 8601 or an epoch number. By default, when the record was received"),
+    ] = None
+    tenant: Annotated[str | None, Meta(description="Tenants share no history")] = None
+    speaker: Annotated[str | None, Meta(description="The claimed account")] = None
+    source: Annotated[str | None, Meta(description="An address, phone number or device")] = None
+    call: Annotated[str | None, Meta(description="Retries within one call count once")] = None
+    score: Annotated[float | None, Meta(description="The verifier's score")] = None
+    accepted: Annotated[bool | None, Meta(description="The verifier's decision")] = None
+    encoding: Annotated[
+        str | None, Meta(description="Of headerless audio: pcm_s16le, mulaw, alaw or gsm")
+    ] = None
+    sample_rate: Annotated[int | None, Meta(description="Of headerless audio, in Hz")] = None
+    channels: Annotated[int | None, Meta(description="Of headerless audio. By default, 1")] = None
+
+    def __repr__(self) -> str:
+        """Without the audio, so that logging a query leaks no voice."""
+        return f"Query(id={self.id!r}, speaker={self.speaker!r}, audio=<{len(self.audio)} bytes>)"
+
+
+class Verdict(Struct, frozen=True):
+    """What is known about one query."""
+
+    id: str
+    verdict: Outcome
+    campaign: Annotated[str | None, Meta(description="The uid of the query's finding")] = None
+    reason: str | None = None
+
+
+class DeadLetter(Struct, frozen=True):
+    """Where an unreadable record is, and what is wrong with it."""
+
+    topic: str
+    partition: int
+    offset: int
+    reason: str

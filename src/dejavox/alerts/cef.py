@@ -1,0 +1,50 @@
+"""A finding as a line of ArcSight's Common Event Format."""
+
+import re
+
+from dejavox.alerts import terms
+from dejavox_schemas.finding import Finding, Severity
+
+_SEVERITY = {Severity.LOW: 3, Severity.MEDIUM: 5, Severity.HIGH: 8, Severity.CRITICAL: 10}
+_ESCAPES = str.maketrans({"\\": "\\\\", "=": "\\=", "\r": "\\r", "\n": "\\n"})
+# CEF has no escape for these, and a syslog relay may cut a line at them.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+def render(finding: Finding) -> bytes:
+    """The header holds none of the sender's text, so only the extension needs escaping."""
+    members = finding.members
+    accounts = terms.distinct(member.speaker for member in members)
+    sources = terms.distinct(member.source for member in members)
+    addresses = terms.distinct(terms.address(source)[0] for source in sources)
+    fields: dict[str, object] = {
+        "rt": finding.time_ms,
+        "start": finding.first_ms,
+        "end": finding.last_ms,
+        "externalId": finding.alert_id,
+        "act": finding.activity.name.lower(),
+        "cnt": finding.count,
+        "msg": finding.reason,
+        "duser": accounts[0] if accounts else "",
+        "src": next((address for address in addresses if ":" not in address), ""),
+    }
+    labelled = {
+        "cs1": ("finding", finding.uid),
+        "cs2": ("tenant", finding.tenant),
+        "cs3": ("accounts", ",".join(accounts)),
+        "cs4": ("sources", ",".join(sources)),
+        "cs5": ("members", ",".join(str(member.position) for member in members)),
+        "cs6": ("mergedInto", finding.merged_into or ""),
+        "cn1": ("accountCount", finding.accounts),
+        "cn2": ("sourceCount", finding.sources),
+    }
+    for key, (label, value) in labelled.items():
+        if value != "":
+            fields |= {f"{key}Label": label, key: value}
+    extension = " ".join(f"{key}={_escape(value)}" for key, value in fields.items() if value != "")
+    header = (terms.PRODUCT, terms.PRODUCT, terms.VERSION, finding.kind, terms.TITLES[finding.kind])
+    return f"CEF:0|{'|'.join(header)}|{_SEVERITY.get(finding.severity, 0)}|{extension}".encode()
+
+
+def _escape(value: object) -> str:
+    return _CONTROLS.sub("\ufffd", str(value).translate(_ESCAPES))

@@ -1,0 +1,96 @@
+"""A finding as an OCSF 1.8.0 Detection Finding."""
+
+from dejavox.alerts import terms
+from dejavox_schemas import ocsf
+from dejavox_schemas.finding import Activity, Finding, Member, Severity
+
+_BEHAVIOURAL = 2
+_STATUS_NEW, _STATUS_RESOLVED = 1, 4
+_OBSERVED_IP, _OBSERVED_USER, _OBSERVED_DEVICE = 2, 31, 47
+
+
+def render(finding: Finding) -> bytes:
+    sub_technique = terms.SUB_TECHNIQUES.get(finding.kind)
+    attack = sub_technique and ocsf.Attack(
+        tactic=_named(terms.TACTIC),
+        technique=_named(terms.TECHNIQUE),
+        sub_technique=_named(sub_technique),
+    )
+    evidences = [_evidence(member) for member in finding.members]
+    alert = ocsf.DetectionFinding(
+        class_uid=2004,
+        category_uid=2,
+        activity_id=finding.activity.value,
+        activity_name=finding.activity.name.title(),
+        type_uid=200400 + finding.activity,
+        time=finding.time_ms,
+        severity_id=finding.severity.value,
+        severity=finding.severity.name.title(),
+        status_id=_STATUS_RESOLVED if finding.activity is Activity.CLOSE else _STATUS_NEW,
+        confidence_id=3 if finding.severity >= Severity.HIGH else 2,
+        is_alert=finding.is_alert,
+        message=finding.reason,
+        count=finding.count,
+        start_time=finding.first_ms,
+        end_time=finding.last_ms,
+        metadata=ocsf.Metadata(
+            version="1.8.0",
+            product=ocsf.Product(
+                name=terms.PRODUCT, vendor_name=terms.PRODUCT, version=terms.VERSION
+            ),
+            uid=finding.alert_id,
+            tenant_uid=finding.tenant or None,
+        ),
+        finding_info=ocsf.FindingInfo(
+            uid=finding.uid,
+            title=terms.TITLES[finding.kind],
+            types=[finding.kind.value],
+            analytic=ocsf.Analytic(name=f"dejavox-{finding.kind}", type_id=_BEHAVIOURAL),
+            attacks=[attack] if attack else None,
+        ),
+        observables=_observables(evidences),
+        evidences=evidences,
+        unmapped=ocsf.Unmapped(
+            kind=finding.kind.value,
+            accounts=finding.accounts,
+            sources=finding.sources,
+            first_account=next((m.speaker for m in finding.members if m.speaker), None),
+            first_source=next((m.source for m in finding.members if m.source), None),
+            merged_into=finding.merged_into,
+        ),
+    )
+    return terms.json_line(alert)
+
+
+def _named(term: tuple[str, str]) -> ocsf.Named:
+    return ocsf.Named(uid=term[0], name=term[1])
+
+
+def _evidence(member: Member) -> ocsf.Evidence:
+    ip, port = terms.address(member.source)
+    endpoint = ocsf.Endpoint(ip=ip, port=port) if ip else ocsf.Endpoint(uid=member.source)
+    return ocsf.Evidence(
+        data=ocsf.QueryData(
+            id=member.id,
+            time=member.time_ms,
+            topic=member.position.topic,
+            partition=member.position.partition,
+            offset=member.position.offset,
+        ),
+        user=ocsf.User(uid=member.speaker) if member.speaker else None,
+        src_endpoint=endpoint if member.source else None,
+    )
+
+
+def _observables(evidences: list[ocsf.Evidence]) -> list[ocsf.Observable]:
+    endpoints = [e.src_endpoint for e in evidences if e.src_endpoint]
+    seen = (
+        ("evidences.user.uid", _OBSERVED_USER, [e.user.uid for e in evidences if e.user]),
+        ("evidences.src_endpoint.ip", _OBSERVED_IP, [e.ip for e in endpoints]),
+        ("evidences.src_endpoint.uid", _OBSERVED_DEVICE, [e.uid for e in endpoints]),
+    )
+    return [
+        ocsf.Observable(name=name, type_id=type_id, value=value)
+        for name, type_id, values in seen
+        for value in terms.distinct(values)
+    ]

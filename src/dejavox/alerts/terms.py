@@ -1,0 +1,51 @@
+"""What every alert format says in the same words."""
+
+import importlib.metadata
+import ipaddress
+import re
+from collections.abc import Iterable
+
+import msgspec
+import orjson
+
+from dejavox_schemas.finding import Kind
+
+PRODUCT = "Dejavox"
+VERSION = importlib.metadata.version("dejavox")
+
+TITLES = {
+    Kind.PROBING: "Adversarial probing of speaker recognition",
+    Kind.REPLAY: "Replayed voice recording",
+    Kind.BACKGROUND: "Background audio shared by many callers",
+    Kind.UNSCORABLE: "Queries at one account cannot be checked",
+}
+
+# MITRE ATLAS.
+TACTIC = ("AML.TA0001", "AI Attack Staging")
+TECHNIQUE = ("AML.T0043", "Craft Adversarial Data")
+SUB_TECHNIQUES = {Kind.PROBING: ("AML.T0043.001", "Black-Box Optimization")}
+
+_WITH_PORT = re.compile(r"(?:\[(.+)\]|([^:]+)):([0-9]{1,5})")
+# JSON allows these raw, but some readers end a line at them or act on them.
+_CONTROLS = re.compile("[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def address(source: str) -> tuple[str | None, int | None]:
+    """The IP address and port, if that is what a source is. It may be a phone number or a device."""
+    host, port = source, None
+    if (found := _WITH_PORT.fullmatch(source)) and int(found[3]) < 2**16:
+        host, port = found[1] or found[2], int(found[3])
+    try:
+        parsed = ipaddress.ip_address(host)
+    except ValueError:
+        return None, None
+    return (None, None) if "%" in host else (str(parsed), port)
+
+
+def distinct(values: Iterable[str | None]) -> list[str]:
+    return [value for value in dict.fromkeys(values) if value]
+
+
+def json_line(alert: object) -> bytes:
+    text = orjson.dumps(msgspec.to_builtins(alert)).decode()
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode()

@@ -1,0 +1,1 @@
+"""The `dejavox` command. Each subcommand is a module with `configure` and `run`."""

@@ -1,0 +1,109 @@
+"""Settings from flags, then `DEJAVOX_*` variables, then a TOML file."""
+
+import argparse
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from dejavox.errors import DejavoxError
+from dejavox.settings import ABOUT, CHOICES, SECRETS, Settings, check_name
+
+DETECTION = ("profile", "window", "secret", "match_score", "close_score", "paper_distance")
+RECORDS = ("envelope", "encoding", "sample_rate", "channels", "channel")
+KAFKA = ("broker", "name", "topic")
+ALERTS = ("format", "pseudonymise")
+
+_PREFIX = "DEJAVOX_"
+_NAMES = [*ABOUT, *(f"{name}_file" for name in SECRETS)]
+_TABLES = ("fields", "filter")
+_PATHS = ("state", "registry_ca", "tls_ca", "tls_cert", "tls_key")
+# Kubernetes sets these in every pod for a service whose name begins with "dejavox".
+_SERVICE_LINK = re.compile(r"(.*_)?(service_host|service_port(_.*)?|port(_\d+_.*)?)")
+
+
+def add_flags(parser: argparse.ArgumentParser, *names: str) -> None:
+    """A secret is never a flag, which any user of the machine could read. Its file is."""
+    parser.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+    for name in names:
+        about, flag = ABOUT[name].description, "--" + name.replace("_", "-")
+        default = getattr(Settings(), name)
+        if name in SECRETS:
+            parser.add_argument(f"{flag}-file", metavar="FILE", help=about)
+        elif default is False:
+            parser.add_argument(flag, action="store_true", default=None, help=about)
+        else:
+            shown = "|".join(CHOICES.get(name, ())) or None
+            parser.add_argument(
+                flag, metavar=shown, help=about if default is None else f"{about} [{default}]"
+            )
+
+
+def load(options: argparse.Namespace) -> Settings:
+    flags = {name: value for name in _NAMES if (value := getattr(options, name, None)) is not None}
+    variables = _variables()
+    named = variables.pop("config", None)
+    path = options.config or named
+    values: dict[str, Any] = {}
+    for layer in (_file(Path(path)) if path else {}, variables, flags):
+        for name in SECRETS:
+            if secret_file := layer.pop(f"{name}_file", None):
+                layer[name] = _read(Path(secret_file)).strip("\r\n")
+                if not layer[name]:
+                    raise DejavoxError(f"{secret_file} is empty.")
+        values |= layer
+    return Settings.parse(values)
+
+
+def _variables() -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for variable, value in os.environ.items():
+        name = variable.removeprefix(_PREFIX).lower()
+        if variable.startswith(_PREFIX) and value and not _SERVICE_LINK.fullmatch(name):
+            check_name(variable, [_PREFIX + n.upper() for n in (*_NAMES, "config")], "setting")
+            values[name] = _toml(f"_ = {value}", variable)["_"] if name in _TABLES else value
+    return values
+
+
+def _file(path: Path) -> dict[str, Any]:
+    """Names may be in any case, with hyphens or underscores. Paths are relative to the file."""
+    values: dict[str, Any] = {}
+    for written, value in _toml(_read(path), str(path)).items():
+        name = written.lower().replace("-", "_")
+        check_name(name, _NAMES, f"setting, in {path}")
+        if name in _TABLES and isinstance(value, dict):
+            value = _flatten(value)
+            if name == "fields":
+                value = {field.lower(): where for field, where in value.items()}
+        elif name in _PATHS or name.endswith("_file"):
+            value = str(path.parent / Path(str(value)).expanduser())
+        elif name == "broker" and isinstance(value, list):
+            value = ",".join(map(str, value))
+        values[name] = value
+    return values
+
+
+def _flatten(table: dict[str, Any]) -> dict[str, Any]:
+    """TOML nests `body.type = "x"` unless the key is quoted. Both mean the same path."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}.{rest}": leaf for rest, leaf in _flatten(value).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise DejavoxError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _toml(text: str, where: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise DejavoxError(f"{where} is not valid TOML: {error}.") from None

@@ -1,0 +1,53 @@
+"""Picks the subcommand, and turns failures into a message and exit status 2."""
+
+import argparse
+import importlib
+import importlib.metadata
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from dejavox.errors import DejavoxError
+
+_COMMANDS = {
+    "demo": "mix genuine queries with an attack, and show the catch",
+    "run": "run a Kafka worker; start more of them to scale",
+    "scan": "detect with no broker, over audio files, folders and JSON Lines",
+    "send": "put audio files, folders and JSON Lines on the queries topic",
+    "alerts": "follow the alerts topic",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    # Nothing here gains from BLAS's threads, which spin on every core as NumPy loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    parser = argparse.ArgumentParser(
+        prog="dejavox", description="Catches adversarial probing of speaker recognition."
+    )
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("dejavox")
+    )
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    try:
+        for name, summary in _COMMANDS.items():
+            command = commands.add_parser(
+                name, help=summary, description=summary, allow_abbrev=False
+            )
+            # Only the chosen command is imported: some take seconds to load.
+            if arguments[:1] == [name]:
+                module = importlib.import_module(f"dejavox.cli.{name}")
+                module.configure(command)
+                command.set_defaults(run=module.run)
+        options = parser.parse_args(arguments)
+        return int(options.run(options))
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (DejavoxError, OSError) as error:
+        print(f"dejavox: {error}", file=sys.stderr)
+    except Exception:  # Python's own status for this is 1, which `scan` uses for a finding.
+        traceback.print_exc()
+    return 2

@@ -1,0 +1,82 @@
+"""`dejavox scan`: the same detection as a worker's, over files."""
+
+import argparse
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from dejavox.alerts import Formatter
+from dejavox.alerts.terms import json_line
+from dejavox.cli import config
+from dejavox.cli.terminal import Progress, say
+from dejavox.errors import DejavoxError
+from dejavox.ingest.files import Inputs, now_ms
+from dejavox.parallel import ParallelIntake
+from dejavox.state.folder import open_state
+from dejavox_schemas.finding import Activity, Finding
+
+# With no state there is nothing for a secret to protect, and a fixed one makes runs repeatable.
+_FIXED_SECRET = "dejavox scan"
+_REJECTIONS_SHOWN = 10
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits 0 with no finding, 1 with a finding, and 2 on an error."
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="- is standard input")
+    parser.add_argument("--verdicts", metavar="FILE", help="write a JSON line for each query")
+    parser.add_argument("--jobs", type=int, help="decoding processes [one for each core]")
+    config.add_flags(parser, "state", *config.DETECTION, *config.RECORDS, *config.ALERTS)
+
+
+def run(options: argparse.Namespace) -> int:
+    settings, inputs = config.load(options), Inputs(options.paths, leave_out=options.verdicts)
+    if options.jobs is not None and options.jobs < 1:
+        raise DejavoxError("--jobs must be 1 or more.")
+    outcomes: Counter[str] = Counter()
+    findings: set[str] = set()
+    started, progress = time.monotonic(), Progress()
+    with ExitStack() as stack:
+        store, secret = None, (settings.secret or _FIXED_SECRET).encode()
+        if settings.state:
+            store, secret = stack.enter_context(open_state(settings))
+        elif settings.pseudonymise and not settings.secret:
+            raise DejavoxError("Pseudonyms need a secret: set DEJAVOX_SECRET, or use --state.")
+        intake = stack.enter_context(closing(ParallelIntake(settings, secret, options.jobs)))
+        verdicts = options.verdicts and stack.enter_context(Path(options.verdicts).open("wb", 0))
+        formatter = Formatter(settings, secret)
+
+        def publish(finding: Finding) -> None:
+            sys.stdout.buffer.write(formatter(finding) + b"\n")
+            sys.stdout.buffer.flush()
+            if finding.activity is not Activity.CLOSE:
+                findings.add(finding.uid)
+            elif finding.merged_into:
+                findings.discard(finding.uid)
+
+        from dejavox.embedded import Embedded  # Slow: it loads while the first child does.
+
+        stages = Embedded(settings.rules, publish, store)
+        for fingerprint in intake(inputs):
+            if fingerprint.outcome == "filtered":
+                outcomes["filtered out"] += 1
+                continue
+            verdict = stages.check(fingerprint, now_ms())
+            outcomes[verdict.verdict] += 1
+            if verdicts:
+                verdicts.write(json_line(verdict) + b"\n")
+            if verdict.verdict == "rejected" and outcomes["rejected"] <= _REJECTIONS_SHOWN:
+                say(f"Rejected {verdict.id}: {verdict.reason}")
+            progress(f"{outcomes.total():,} queries, {len(findings):,} findings")
+        stages.finish(now_ms())
+
+    counts = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common())
+    say(f"{outcomes.total():,} records in {time.monotonic() - started:.1f} s: {counts or 'none'}.")
+    if inputs.skipped:
+        say(f"Skipped {inputs.skipped:,} files that are named as neither audio nor JSON Lines.")
+    flagged = outcomes["suspect"] + outcomes["adversarial"]
+    say(f"Findings opened or changed: {len(findings):,}.")
+    if outcomes.total() == outcomes["rejected"] > 0:
+        raise DejavoxError("No record could be read, so nothing was checked.")
+    return 1 if findings or flagged else 0

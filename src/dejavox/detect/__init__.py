@@ -1,0 +1,1 @@
+"""Detection, free of IO. A query passes through `fingerprint`, `cluster` and `campaign`."""

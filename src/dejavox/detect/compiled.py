@@ -1,0 +1,17 @@
+"""The one way that inner loops are compiled."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def compiled(function: _F) -> _F:
+    """Compile with Numba on first use, and keep the machine code on disk where possible."""
+    options: dict[str, Any] = {"fastmath": True, "nogil": True, "error_model": "numpy"}
+    try:
+        return cast(_F, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # Numba found no folder that it may write to.
+        return cast(_F, numba.njit(**options)(function))

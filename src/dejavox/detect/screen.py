@@ -1,0 +1,131 @@
+"""The compiled screen: local DTW over two signatures, at a few microseconds a pair.
+
+A cell earns 1 for each band on which the frames agree, loses 1.25 for each on which they disagree,
+and pays 3/16 for every marked band of either. Unrelated speech so drifts to zero, and only a
+stretch of close agreement builds a score. Leaving the diagonal is dear, because a copy keeps time.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from dejavox.detect import signature
+from dejavox.detect.compiled import compiled
+from dejavox.detect.signature import Signature
+
+# Scores are kept in sixteenths.
+_AGREE, _DISAGREE, _MARKED, _STEP = 16, 20, 3, 36 * 16
+
+_Words = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """The best-scoring stretch of two signatures."""
+
+    score: float
+    new: _Words
+    old: _Words
+    """The path: frame `new[k]` lies against frame `old[k]`."""
+    running: _Words
+    """The score so far at each step, in sixteenths."""
+    agreement: float
+    """Along the path, from 1 for equal frames to 0 for unrelated ones."""
+
+
+def screen(new: bytes, olds: Sequence[bytes]) -> list[tuple[float, int, int]]:
+    """For each old signature: the best score, and the new and the old frame where it ends."""
+    ends = np.cumsum([len(old) // signature.FRAME_BYTES for old in olds], dtype=np.int64)
+    found = _screen(signature.view(new), signature.view(b"".join(olds)), ends)
+    return [(score / _AGREE, i, j) for score, i, j in found.tolist()]
+
+
+def align(new: bytes, old: bytes) -> Alignment:
+    """The same DTW, with its path. Memory is the product of the lengths, so cut long clips."""
+    path, agreement = _align(signature.view(new), signature.view(old))
+    score = float(path[2, -1]) / _AGREE if path.size else 0.0
+    return Alignment(score, path[0], path[1], path[2], agreement)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _popcount(context: Any, word: Any) -> Any:
+    return word(word), lambda context, builder, types, arguments: builder.ctpop(arguments[0])
+
+
+@compiled
+def _expand(frames: Signature) -> _Words:
+    """Rows of signs, of masks, and of what each frame pays for its marked bands."""
+    words = np.empty((3, len(frames)), np.int64)
+    for t, frame in enumerate(frames):
+        signs, mask = np.int64(0), np.int64(0)
+        for part in range(4):
+            signs |= np.int64(frame[part]) << 16 * part
+            mask |= np.int64(frame[4]) << 16 * part
+        words[0, t], words[1, t], words[2, t] = signs, mask, _MARKED * _popcount(mask)
+    return words
+
+
+@compiled
+def _advance(new: _Words, old: _Words, j: int, before: _Words, after: _Words) -> int:
+    """Score old frame `j` against every new frame. Returns the best of those scores.
+
+    Each step moves one old frame and one, two or no new frames. So a row depends only on the row
+    before it, and the loop vectorises. Frame `i` is at index `i + 2`.
+    """
+    signs, masks, costs = new[0], new[1], new[2]
+    sign, mask, cost = old[0, j], old[1, j], old[2, j]
+    diagonal, level, out = before[1:], before[2:], after[2:]
+    best = 0
+    for i in range(len(signs)):
+        both = masks[i] & mask
+        disagree = _popcount((signs[i] ^ sign) & both)
+        cell = _AGREE * _popcount(both) - (_AGREE + _DISAGREE) * disagree - costs[i] - cost
+        out[i] = score = max(0, cell + diagonal[i], max(cell + before[i], level[i]) - _STEP)
+        best = max(best, score)
+    return best
+
+
+@compiled
+def _screen(new_frames: Signature, old_frames: Signature, ends: _Words) -> _Words:
+    new, old = _expand(new_frames), _expand(old_frames)
+    found = np.zeros((len(ends), 3), np.int64)
+    before, after = np.zeros(len(new_frames) + 2, np.int64), np.zeros(len(new_frames) + 2, np.int64)
+    start = 0
+    for which, end in enumerate(ends):
+        before[:] = 0
+        for j in range(start, end):
+            best = _advance(new, old, j, before, after)
+            if best > found[which, 0]:
+                found[which, 0], found[which, 1], found[which, 2] = (
+                    best,
+                    after.argmax() - 2,
+                    j - start,
+                )
+            before, after = after, before
+        start = end
+    return found
+
+
+@compiled
+def _align(new_frames: Signature, old_frames: Signature) -> tuple[_Words, float]:
+    new, old = _expand(new_frames), _expand(old_frames)
+    scores = np.zeros((len(old_frames) + 1, len(new_frames) + 2), np.int64)
+    for row in range(len(old_frames)):
+        _advance(new, old, row, scores[row], scores[row + 1])
+    j, i = divmod(scores.argmax(), scores.shape[1])
+    i, j = i - 2, j - 1
+    path = np.empty((3, j + 1), np.int64)
+    net, marked = 0, 0
+    while scores[j + 1, i + 2] > 0:
+        path[0, j], path[1, j], path[2, j] = i, j, scores[j + 1, i + 2]
+        both = new[1, i] & old[1, j]
+        net += _popcount(both) - 2 * _popcount((new[0, i] ^ old[0, j]) & both)
+        marked += _popcount(new[1, i]) + _popcount(old[1, j])
+        if scores[j + 1, i + 2] != scores[j, i + 2] - _STEP:
+            i -= 1 + (scores[j, i + 1] < scores[j, i] - _STEP)
+        j -= 1
+    return path[:, j + 1 :], 2 * net / max(marked, 1)

@@ -1,0 +1,89 @@
+"""What is known about one campaign. Merging tallies in any order gives the same result."""
+
+from msgspec import Struct
+
+from dejavox.detect import hashing, sketch
+from dejavox.detect.rules import CONFIRMED_ABOVE, Rules
+from dejavox_schemas.finding import Kind, Member, Severity
+from dejavox_schemas.internal import Sighting
+
+_MEMBERS_LISTED = 20
+
+
+class Tally(Struct, array_like=True):
+    tenant: str
+    first_ms: int
+    last_ms: int
+    takes: list[int]
+    accounts: list[int]
+    sources: list[int]
+    """Three sketches."""
+    digests: list[int]
+    """Up to three, which is enough to tell probing from the replay of one or two recordings."""
+    members: list[Member]
+    first_rejected: tuple[int, int] | None = None
+    last_accepted: tuple[int, int] | None = None
+    replayed: bool = False
+    replay_accepted: bool = False
+    paired: bool = False
+    notice: Kind | None = None
+    """Set where this is no attack, but something that the detector wants known."""
+    detail: str = ""
+
+    @classmethod
+    def of(cls, seen: Sighting) -> "Tally":
+        return cls(
+            tenant=seen.tenant,
+            first_ms=seen.time_ms,
+            last_ms=seen.time_ms,
+            takes=[seen.take],
+            accounts=[hashing.number(seen.speaker)] if seen.speaker else [],
+            sources=[hashing.number(seen.source)] if seen.source else [],
+            digests=[seen.digest],
+            members=[Member(seen.time_ms, seen.id, seen.speaker, seen.source, seen.position)],
+            first_rejected=seen.order if seen.accepted is False else None,
+            last_accepted=seen.order if seen.accepted else None,
+        )
+
+    def absorb(self, other: "Tally") -> None:
+        self.first_ms = min(self.first_ms, other.first_ms)
+        self.last_ms = max(self.last_ms, other.last_ms)
+        self.takes = sketch.union(self.takes, other.takes)
+        self.accounts = sketch.union(self.accounts, other.accounts)
+        self.sources = sketch.union(self.sources, other.sources)
+        self.digests = sorted({*self.digests, *other.digests})[:3]
+        members = {(m.id, m.speaker): m for m in (*other.members, *self.members)}.values()
+        self.members = sorted(members, key=lambda m: (m.time_ms, m.id))[:_MEMBERS_LISTED]
+        rejected = filter(None, (self.first_rejected, other.first_rejected))
+        self.first_rejected = min(rejected, default=None)
+        accepted = filter(None, (self.last_accepted, other.last_accepted))
+        self.last_accepted = max(accepted, default=None)
+        self.replayed |= other.replayed
+        self.replay_accepted |= other.replay_accepted
+        self.paired |= other.paired
+
+    @property
+    def count(self) -> int:
+        return sketch.count(self.takes)
+
+    @property
+    def broke_through(self) -> bool:
+        """The verifier accepted a member after rejecting another."""
+        rejected, accepted = self.first_rejected, self.last_accepted
+        return rejected is not None and accepted is not None and accepted > rejected
+
+    def kind(self, rules: Rules) -> Kind | None:
+        """None until there is enough for a finding."""
+        if self.notice:
+            return self.notice
+        if self.replayed and len(self.digests) < 3:
+            return Kind.REPLAY
+        return Kind.PROBING if self.count >= rules.opens_at else None
+
+    @property
+    def severity(self) -> Severity:
+        if self.notice:
+            return Severity.LOW
+        if self.replay_accepted or self.broke_through:
+            return Severity.CRITICAL
+        return Severity.HIGH if self.count > CONFIRMED_ABOVE else Severity.MEDIUM

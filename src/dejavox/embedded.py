@@ -1,0 +1,83 @@
+"""The cluster and campaign stages in one process, with no broker between them."""
+
+from collections.abc import Callable
+
+from dejavox.detect import campaign
+from dejavox.detect.cluster import cluster
+from dejavox.detect.rules import Rules
+from dejavox.state.memory import MemoryStore
+from dejavox.state.rocks import RocksStore
+from dejavox.state.table import Table
+from dejavox_schemas.finding import Finding
+from dejavox_schemas.internal import Fingerprint
+from dejavox_schemas.public import Verdict
+
+_TICK_MS = 1_000
+# Far more than a query writes, so sweeping outruns writing.
+_SWEPT_PER_QUERY = 64
+
+
+class Embedded:
+    """`publish` gets each finding before the state that says so is committed."""
+
+    def __init__(
+        self, rules: Rules, publish: Callable[[Finding], None], store: RocksStore | None = None
+    ) -> None:
+        self._rules, self._publish, self._rocks = rules, publish, store
+        # Both stages share one table, so that a query's writes are committed as one.
+        self._table = Table(store or MemoryStore(), rules.keep_ms)
+        self._unpublished: list[Finding] = []
+        self._ticked_ms = 0
+        self._queries_since_tick = 0
+
+    def check(self, fingerprint: Fingerprint, now_ms: int) -> Verdict:
+        """The verdict on one query, as known at this moment."""
+        table, rules = self._table, self._rules
+        self.tick(now_ms)
+        self._queries_since_tick += 1
+        results = [cluster(posting, table, rules) for posting in fingerprint.postings]
+        matches = [match for result in results for match in result.matches]
+        own = {match.new.take: match.new for match in matches}.values()
+        redelivered = any(result.redelivered for result in results) or any(
+            campaign.standing(seen, table) for seen in own
+        )
+        for match in matches:
+            self._unpublished += campaign.join(match, table, rules).findings
+        self._commit()
+
+        if fingerprint.outcome in ("rejected", "unscorable"):
+            return Verdict(fingerprint.id, fingerprint.outcome, reason=fingerprint.reason)
+        if redelivered:
+            return Verdict(fingerprint.id, "duplicate", reason="this query was seen before")
+        standings = (campaign.standing(seen, table) for seen in own)
+        return next(filter(None, standings), Verdict(fingerprint.id, "clear"))
+
+    def tick(self, now_ms: int) -> None:
+        """Close silent findings and remove expired rows."""
+        self._table.now_ms = now_ms
+        if abs(now_ms - self._ticked_ms) < _TICK_MS:
+            return
+        self._unpublished += campaign.close_silent(self._table, self._rules)
+        self._commit()
+        # A run that opens old state may be a short one, so its first sweep leaves nothing behind.
+        limit = 10_000 + _SWEPT_PER_QUERY * self._queries_since_tick
+        while self._table.store.sweep(now_ms, limit) == limit and not self._ticked_ms:
+            pass
+        if self._rocks:
+            self._rocks.purge(now_ms, self._rules.purge_ms)
+        self._ticked_ms, self._queries_since_tick = now_ms, 0
+
+    def finish(self, now_ms: int) -> None:
+        """With no state to continue from, every open finding closes."""
+        self.tick(now_ms)
+        if self._rocks is None:
+            self._unpublished += campaign.close_silent(self._table, self._rules, everything=True)
+        self._commit()
+
+    def _commit(self) -> None:
+        """If `publish` raises, the finding and the writes wait for the next call."""
+        while self._unpublished:
+            self._publish(self._unpublished[0])
+            del self._unpublished[0]
+        if self._table.seal():
+            self._table.commit()

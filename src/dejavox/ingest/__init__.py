@@ -1,0 +1,1 @@
+"""Records as people and pipelines really write them, turned into `Query` values."""

@@ -1,0 +1,100 @@
+"""Records from audio files, folders and JSON Lines."""
+
+import codecs
+import io
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from dejavox import limits
+from dejavox.errors import DejavoxError
+from dejavox.ingest.records import Record
+from dejavox_schemas.internal import Position
+
+JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+AUDIO_SUFFIXES = {
+    *(".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".webm", ".mka", ".m4a"),
+    *(".mp4", ".aac", ".3gp", ".amr", ".awb", ".sph", ".nist", ".gsm"),
+    *(".raw", ".pcm", ".ul", ".ulaw", ".al", ".alaw"),
+}
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+class Inputs:
+    """Every record under some paths, in order. `-` is standard input."""
+
+    def __init__(self, paths: Sequence[str], leave_out: str | None = None) -> None:
+        """`leave_out` is a file that this run writes, and so must not read."""
+        self._output = leave_out and Path(leave_out).resolve()
+        for path in paths:
+            if path != "-" and not Path(path).exists():
+                raise DejavoxError(f"{path} does not exist.")
+            if Path(path).resolve() == self._output:
+                raise DejavoxError(f"{path} is both an input and the output.")
+        self._paths = paths
+        self.skipped = 0
+        """Files in folders that are named as neither audio nor JSON Lines."""
+
+    def __iter__(self) -> Iterator[Record]:
+        for path in self._paths:
+            if path == "-":
+                # Not sys.stdin, whose lock a blocked reader would hold while Python exits.
+                with open(sys.stdin.fileno(), "rb", closefd=False) as stdin:
+                    yield from _lines(stdin, "stdin")
+            elif not Path(path).is_dir():
+                yield from _file(path)
+            else:
+                for found in walk(path):
+                    if Path(found).suffix.lower() not in AUDIO_SUFFIXES | JSON_SUFFIXES:
+                        self.skipped += 1
+                    elif not self._output or Path(found).resolve() != self._output:
+                        yield from _file(found)
+
+
+def walk(folder: str) -> Iterator[str]:
+    """Files in order of name, leaving out hidden ones."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    for parent, folders, files in os.walk(folder, onerror=fail):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (str(Path(parent, name)) for name in sorted(files) if not name.startswith("."))
+
+
+def _file(path: str) -> Iterator[Record]:
+    name = os.fsencode(path).decode(errors="backslashreplace")
+    suffix = Path(path).suffix.lower()
+    try:
+        with Path(path).open("rb") as file:
+            looks_like_json = file.peek(64).lstrip(codecs.BOM_UTF8 + b" \t\r\n").startswith(b"{")
+            if suffix in JSON_SUFFIXES or (suffix not in AUDIO_SUFFIXES and looks_like_json):
+                yield from _lines(file, name)
+            else:
+                size = os.fstat(file.fileno()).st_size or limits.MAX_RECORD_BYTES
+                audio = file.read(min(size, limits.MAX_RECORD_BYTES) + 1)
+                yield Record(audio, Position(name), now_ms(), is_audio_file=True)
+    except OSError as error:
+        refusal = f"file cannot be read ({error.strerror})"
+        yield Record(b"", Position(name), now_ms(), is_audio_file=True, refusal=refusal)
+
+
+def _lines(file: BinaryIO, name: str) -> Iterator[Record]:
+    """Latin-1 keeps every byte as it is, while the text layer finds any kind of line ending."""
+    text = io.TextIOWrapper(file, "latin-1")
+    number = 0
+    while line := text.readline(limits.MAX_RECORD_BYTES + 2):
+        number += 1
+        if number == 1 and line.startswith(("\xff\xfe", "\xfe\xff")):
+            raise DejavoxError(f"{name} is UTF-16 or UTF-32. Save it as UTF-8.")
+        rest = line
+        while rest and not rest.endswith("\n") and len(line) > limits.MAX_RECORD_BYTES:
+            rest = text.readline(2**20)
+        if value := line.encode("latin-1").removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\x1a"):
+            yield Record(value, Position(name, None, number), now_ms())

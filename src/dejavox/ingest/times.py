@@ -1,0 +1,56 @@
+"""A query's time, from any of the usual spellings. A time with no zone is UTC."""
+
+import re
+import warnings
+from datetime import UTC, datetime
+
+import dateutil.parser
+
+from dejavox.errors import Rejected
+
+# Eight and fourteen digits are dates, as in 20260504 and 20260504100000.
+_EPOCH = re.compile(r"(?!(\d{8}|\d{14})$)\d{1,20}(\.\d*)?([eE]\+?\d\d?)?", re.ASCII)
+_YEAR_FIRST = re.compile(r"\d{4}")
+# dateutil would read GMT+2 as POSIX does, as two hours behind. People mean two ahead.
+_POSIX_ZONE = re.compile(r"(GMT|UTC)(?=[+-]\d)", re.IGNORECASE)
+
+
+def epoch_ms(time: datetime | float | str) -> int:
+    if isinstance(time, str):
+        time = parse_time(time)
+    if isinstance(time, datetime):
+        return max(0, round(time.replace(tzinfo=time.tzinfo or UTC).timestamp() * 1000))
+    if not 0 <= time < 1e20:
+        raise Rejected("time is not a usable epoch number")
+    # Seconds reach 1e11 in the year 5138, and milliseconds passed it in 1973.
+    for below, per_ms in ((1e11, 1e-3), (1e14, 1), (1e17, 1e3)):
+        if time < below:
+            return round(time / per_ms)
+    return round(time / 1e6)
+
+
+def parse_time(text: str) -> datetime | float:
+    text = text.strip()
+    if _EPOCH.fullmatch(text):
+        return float(text)
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        pass
+    if len(text) > 64:
+        raise Rejected("time is too long to be a date")
+    # Two readings differ if the day and month could be swapped, or if part of the date is missing.
+    readings = ((False, datetime(2000, 1, 1)), (not _YEAR_FIRST.match(text), datetime(2004, 3, 3)))
+    try:
+        with warnings.catch_warnings(action="error"):
+            one, other = (
+                dateutil.parser.parse(_POSIX_ZONE.sub("", text), dayfirst=dayfirst, default=default)
+                for dayfirst, default in readings
+            )
+            if one == other:
+                return one
+    except dateutil.parser.UnknownTimezoneWarning:
+        raise Rejected(f"time {text!r} has an ambiguous zone; use an offset like +02:00") from None
+    except (ValueError, OverflowError):
+        raise Rejected(f"time {text!r} is not a date; write it like 2026-05-04T10:00:00Z") from None
+    raise Rejected(f"time {text!r} is ambiguous; write it like 2026-05-04T10:00:00Z")

@@ -1,0 +1,118 @@
+"""What an attacker does to each query so that no two look alike.
+
+A disguise is a function of the query's samples, a generator and speech to use as a decoy. The same
+seed gives the same disguise, which is how a pair of queries shares one.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.random import Generator
+
+from dejavox.audio import RATE, Samples
+from dejavox.lab import effects
+
+Disguise = Callable[[Samples, Generator, Sequence[Samples]], Samples]
+
+
+def nothing(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    return x
+
+
+def gain(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    return x * 10 ** (rng.uniform(-12, 3) / 20)
+
+
+def padding(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    return np.pad(x, rng.integers(0, RATE // 2, 2))
+
+
+def beep(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    return np.concatenate([effects.tone(rng.uniform(400, 3000), 0.1, 0.9), x])
+
+
+def decoy(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    """Other speech in front, half as long and as loud."""
+    other = speech[rng.integers(len(speech))]
+    start = rng.integers(max(1, len(other) - len(x) // 2))
+    other = other[start : start + len(x) // 2]
+    return np.concatenate([other * (effects.rms(x) / effects.rms(other)), x])
+
+
+def speed(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    return effects.speed(x, rng.uniform(0.9, 1.1))
+
+
+def reverberation(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    return effects.room(x, rng.uniform(0.2, 0.6), rng, direct_db=rng.uniform(0, 6))
+
+
+def noise(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    return effects.noise(x, 10, rng)
+
+
+def heavy_noise(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    return effects.noise(x, rng.uniform(5, 20), rng)
+
+
+def equalisation(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    return effects.equalise(x, rng.uniform(-9, 9, 7))
+
+
+def cropping(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    """Up to a fifth off each end."""
+    front, back = rng.integers(0, len(x) // 5 + 1, 2)
+    return x[front : len(x) - back]
+
+
+def tempo(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    return effects.tempo(x, rng.uniform(0.9, 1.1))
+
+
+def codec(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    return effects.through(x, str(rng.choice(list(effects.CODECS))))
+
+
+def dropouts(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    """One 20 ms packet in twenty is lost."""
+    kept = rng.random(len(x) // 320 + 1) > 0.05
+    return x * kept.repeat(320)[: len(x)]
+
+
+def clipping(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    limit = np.abs(x).max() * rng.uniform(0.15, 0.6)
+    return effects.as_samples(np.clip(x, -limit, limit))
+
+
+def babble(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    """Another talker underneath, 10 dB down."""
+    other = speech[rng.integers(len(speech))]
+    other = np.resize(np.roll(other, rng.integers(len(other))), len(x))
+    return x + other * (0.316 * effects.rms(x) / effects.rms(other))
+
+
+def shuffling(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    """Cut in three at random and put back in any order."""
+    parts = np.split(x, np.sort(rng.integers(1, len(x), 2)))
+    return np.concatenate([parts[i] for i in rng.permutation(3)])
+
+
+def mix(*disguises: Disguise) -> Disguise:
+    def mixed(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+        for disguise in disguises:
+            x = disguise(x, rng, speech)
+        return x
+
+    return mixed
+
+
+_SINGLE = (
+    *(nothing, gain, padding, beep, decoy, speed, reverberation, noise),
+    *(equalisation, cropping, tempo, codec, dropouts, clipping, babble, shuffling),
+)
+DISGUISES: dict[str, Disguise] = {
+    **{disguise.__name__: disguise for disguise in _SINGLE},
+    "light mix": mix(equalisation, cropping, gain, padding),
+    "channel mix": mix(reverberation, equalisation, codec),
+    "heavy mix": mix(speed, decoy, reverberation, heavy_noise),
+}

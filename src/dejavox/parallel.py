@@ -1,0 +1,103 @@
+"""Fingerprints a stream of records on every core, and gives them back in order."""
+
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from dejavox.ingest.records import Record
+from dejavox.intake import Intake
+from dejavox.settings import Settings
+from dejavox_schemas.internal import Fingerprint
+
+_BATCH_RECORDS, _BATCH_BYTES = 32, 2 * 2**20
+# One process clusters for all of the children, and more than this many would outrun it.
+_MOST_CHILDREN = 8
+# A child takes a second to start, so another is added only after this much input.
+_BYTES_PER_CHILD = 16 * 2**20
+
+
+class ParallelIntake:
+    def __init__(self, settings: Settings, secret: bytes, jobs: int | None = None) -> None:
+        self._arguments = (settings, secret)
+        self._jobs = jobs or min(usable_cores(), _MOST_CHILDREN)
+        self._children = [Intake(settings, secret)]
+        self._idle: queue.SimpleQueue[Intake] = queue.SimpleQueue()
+        self._idle.put(self._children[0])
+        self._threads = ThreadPoolExecutor(self._jobs)
+
+    def __call__(self, records: Iterable[Record]) -> Iterator[Fingerprint]:
+        """A record that arrives alone, as from a pipe, is answered without waiting for more."""
+        waiting = _ReadAhead(records)
+        running: deque[Future[list[Fingerprint]]] = deque()
+        read = 0
+        while (batch := waiting.take(block=not running)) is not None:
+            if batch:
+                read += sum(len(record.value) for record in batch)
+                if len(self._children) < min(self._jobs, 1 + read // _BYTES_PER_CHILD):
+                    self._children.append(Intake(*self._arguments))
+                    self._idle.put(self._children[-1])
+                running.append(self._threads.submit(self._fingerprint, batch))
+            if not batch or len(running) > 2 * len(self._children):
+                yield from running.popleft().result()
+        while running:
+            yield from running.popleft().result()
+        waiting.raise_any_error()
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        for child in self._children:
+            child.close()
+
+    def _fingerprint(self, batch: list[Record]) -> list[Fingerprint]:
+        child = self._idle.get()
+        try:
+            return child(batch)
+        finally:
+            self._idle.put(child)
+
+
+class _ReadAhead:
+    """Reads one batch ahead in a thread, since reading may block for as long as it likes."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._changed = threading.Condition()
+        self._batch: list[Record] = []
+        self._bytes = 0
+        self._ended = False
+        self._error: Exception | None = None
+        threading.Thread(target=self._read, args=(records,), daemon=True).start()
+
+    def take(self, *, block: bool) -> list[Record] | None:
+        """What has been read so far, or None at the end."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._batch or self._ended, None if block else 0.002)
+            batch, self._batch, self._bytes = self._batch, [], 0
+            self._changed.notify()
+            return None if self._ended and not batch else batch
+
+    def raise_any_error(self) -> None:
+        if self._error:
+            raise self._error
+
+    def _read(self, records: Iterable[Record]) -> None:
+        try:
+            for record in records:
+                with self._changed:
+                    self._changed.wait_for(
+                        lambda: len(self._batch) < _BATCH_RECORDS and self._bytes < _BATCH_BYTES
+                    )
+                    self._batch.append(record)
+                    self._bytes += len(record.value)
+                    self._changed.notify()
+        except Exception as error:
+            self._error = error
+        with self._changed:
+            self._ended = True
+            self._changed.notify()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

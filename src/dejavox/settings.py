@@ -1,0 +1,184 @@
+"""Every setting: its type, default and meaning. `cli.config` reads them from where users put them."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal, get_args, get_origin, get_type_hints
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from dejavox.detect.rules import Profile, Rules
+from dejavox.errors import DejavoxError
+from dejavox_schemas.public import Query
+
+_UNITS_MS = {"s": 1_000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
+_DURATION = re.compile(r"(\d+(?:\.\d+)?) *(s|m|h|d|sec|min|(?:second|minute|hour|day)s?)?")
+_TOPIC = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$"
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+
+Scalar = str | int | float | bool
+
+
+def _about(description: str, *, secret: bool = False, **constraints: object) -> Meta:
+    return Meta(description=description, extra={"secret": secret}, **constraints)  # type: ignore[arg-type]
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    # Detection.
+    profile: Annotated[Profile, _about("`paper` is LSH-GPD as published")] = "default"
+    window: Annotated[str | float, _about("How far apart matches may be: 90s, 30m, 24h")] = "24h"
+    secret: Annotated[str | None, _about("Salts the hashes; else one is made", secret=True)] = None
+    state: Annotated[str | None, _about("The folder for RocksDB")] = None
+    match_score: Annotated[float, _about("The screen score of a match", gt=0)] = Rules.match_score
+    close_score: Annotated[float, _about("The lowest score of a close call", gt=0)] = (
+        Rules.close_score
+    )
+    paper_distance: Annotated[float, _about("`paper`'s FastDTW threshold", gt=0)] = (
+        Rules.paper_distance
+    )
+
+    # Records.
+    envelope: Annotated[
+        Literal["json", "raw", "cloudevents", "avro"], _about("How a query is wrapped")
+    ] = "json"
+    fields: Annotated[dict[str, str], _about("Where each query field is")] = field(
+        default_factory=dict
+    )
+    filter: Annotated[
+        dict[str, Scalar | list[Scalar]], _about("What a record must hold to be a query")
+    ] = field(default_factory=dict)
+    encoding: Annotated[
+        Literal["pcm_s16le", "mulaw", "alaw", "gsm"] | None,
+        _about("Of headerless audio whose record does not say"),
+    ] = None
+    sample_rate: Annotated[int | None, _about("Of headerless audio, in Hz")] = None
+    channels: Annotated[int | None, _about("Of headerless audio")] = None
+    channel: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        _about("The channel that the verifier hears, from 1; else all are mixed"),
+    ] = None
+    registry: Annotated[str | None, _about("The schema registry's URL, for Avro")] = None
+    registry_user: Annotated[str | None, _about("For the registry")] = None
+    registry_password: Annotated[str | None, _about("For the registry", secret=True)] = None
+    registry_ca: Annotated[str | None, _about("A PEM file that the registry is checked by")] = None
+
+    # Kafka.
+    broker: Annotated[str, _about("HOST:PORT, or several with commas")] = "localhost:9092"
+    name: Annotated[str, _about("Names the group and every owned topic", pattern=_TOPIC)] = (
+        "dejavox"
+    )
+    topic: Annotated[str, _about("The topic of queries", pattern=_TOPIC)] = "voice.queries"
+    partitions: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        _about("Of a new deployment's buckets, which is the most workers it can use; else 12"),
+    ] = None
+    replication: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        _about("Of new topics; else 3, or as many as there are brokers"),
+    ] = None
+    listen: Annotated[str | None, _about("HOST:PORT or PORT for health and metrics")] = None
+    tls: Annotated[
+        bool | None, _about("Encrypt; on by default with SASL or any of the TLS files")
+    ] = None
+    tls_ca: Annotated[str | None, _about("A PEM file that the brokers are checked by")] = None
+    tls_cert: Annotated[str | None, _about("A PEM certificate, for mutual TLS")] = None
+    tls_key: Annotated[str | None, _about("That certificate's key file")] = None
+    tls_key_password: Annotated[str | None, _about("For that key", secret=True)] = None
+    sasl: Annotated[
+        Literal["plain", "scram-sha-256", "scram-sha-512"] | None, _about("The SASL mechanism")
+    ] = None
+    sasl_user: Annotated[str | None, _about("For SASL")] = None
+    sasl_password: Annotated[str | None, _about("For SASL", secret=True)] = None
+
+    # Alerts.
+    format: Annotated[Literal["ocsf", "ecs", "cef"], _about("Of alerts")] = "ocsf"
+    pseudonymise: Annotated[bool, _about("Show accounts in alerts only as keyed hashes")] = False
+    heartbeat: Annotated[
+        str | float | None, _about("Say this often, on the alerts topic, that detection runs")
+    ] = None
+
+    @classmethod
+    def parse(cls, values: Mapping[str, object]) -> "Settings":
+        """From text or TOML values. A mistyped name is an error that suggests the right one."""
+        for name in values:
+            check_name(name, cls.__struct_fields__, "setting")
+        try:
+            tidy = {name: _tidy(name, value) for name, value in values.items()}
+            settings = msgspec.convert(tidy, cls, strict=False)
+        except msgspec.ValidationError as error:
+            name = str(error).rpartition("`$.")[2].rstrip("`")
+            hint = f" Use one of: {', '.join(CHOICES[name])}." if name in CHOICES else ""
+            raise DejavoxError(
+                f"A setting is wrong: {str(error).replace('$.', '')}.{hint}"
+            ) from None
+        for name in settings.fields:
+            check_name(name, Query.__struct_fields__, "query field")
+        return settings
+
+    def __post_init__(self) -> None:
+        if not 1_000 <= duration_ms(self.window) <= 400 * _UNITS_MS["d"]:
+            raise ValueError("window must be from 1s to 400d")
+        if self.heartbeat is not None and duration_ms(self.heartbeat) < 1_000:
+            raise ValueError("heartbeat must be 1s or more")
+        if self.close_score > self.match_score:
+            raise ValueError("close_score must not be above match_score")
+        if self.envelope == "avro" and not self.registry:
+            raise ValueError("the avro envelope needs a registry")
+        if self.sasl and not (self.sasl_user and self.sasl_password):
+            raise ValueError("sasl needs sasl_user and sasl_password")
+        if self.sasl_user and not self.sasl:
+            raise ValueError("sasl_user needs sasl, the mechanism")
+
+    def __repr__(self) -> str:
+        """Without the secrets."""
+        return f"Settings(name={self.name!r}, broker={self.broker!r}, ...)"
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(
+            profile=self.profile,
+            window_ms=duration_ms(self.window),
+            channel=self.channel,
+            match_score=self.match_score,
+            close_score=self.close_score,
+            paper_distance=self.paper_distance,
+        )
+
+
+def _describe() -> tuple[dict[str, Meta], dict[str, tuple[str, ...]]]:
+    about, choices = {}, {}
+    for name, hint in get_type_hints(Settings, include_extras=True).items():
+        kind, about[name] = get_args(hint)
+        for option in (kind, *get_args(kind)):
+            if get_origin(option) is Literal:
+                choices[name] = get_args(option)
+    return about, choices
+
+
+ABOUT, CHOICES = _describe()
+SECRETS = [name for name, meta in ABOUT.items() if meta.extra and meta.extra["secret"]]
+
+
+def check_name(name: str, known: Sequence[str], what: str) -> None:
+    if name not in known:
+        nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise DejavoxError(f"{name!r} is not a {what}.{hint}")
+
+
+def _tidy(name: str, value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str) and name in ("tls", "pseudonymise"):
+        return _SWITCHES.get(value.strip().lower(), value)
+    return value.strip().lower() if isinstance(value, str) and name in CHOICES else value
+
+
+def duration_ms(duration: str | float) -> int:
+    """A number with no unit is seconds."""
+    found = _DURATION.fullmatch(str(duration).strip().lower())
+    if not found:
+        raise ValueError(f"{duration!r} is not a duration like 90s, 30m, 24h or 7d")
+    return round(float(found[1]) * _UNITS_MS[(found[2] or "s")[0]])

@@ -1,0 +1,1 @@
+"""Where stages keep their rows: a `Table` in front of memory or RocksDB."""

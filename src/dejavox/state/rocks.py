@@ -1,0 +1,123 @@
+"""The RocksDB store, for one partition of a worker or one table of an embedded run.
+
+    r <group> <slot>           ->  <expiry> <value>    a row
+    x <expiry> <group> <slot>  ->                      an index of rows by expiry
+    m <name>                   ->  a number            the changelog offset, the last purge
+
+Expiries are 8 bytes, big-endian, so the index is in order of time.
+"""
+
+import functools
+import threading
+from pathlib import Path
+
+import rocksdict
+
+from dejavox.state.table import GROUP_BYTES, Write
+
+_OFFSET, _PURGED = b"m offset", b"m purged"
+
+
+@functools.cache
+def _options() -> rocksdict.Options:
+    """Shared, so that one cache and one write budget serve all of a process's partitions."""
+    table = rocksdict.BlockBasedOptions()
+    table.set_bloom_filter(10, False)
+    table.set_block_cache(rocksdict.Cache(64 * 2**20))
+    options = rocksdict.Options(raw_mode=True)
+    options.create_if_missing(True)
+    options.set_block_based_table_factory(table)
+    options.set_prefix_extractor(rocksdict.SliceTransform.create_max_len_prefix(1 + GROUP_BYTES))
+    options.set_memtable_prefix_bloom_ratio(0.02)
+    options.set_write_buffer_size(32 * 2**20)
+    options.set_write_buffer_manager(rocksdict.WriteBufferManager(96 * 2**20, False))
+    options.set_compression_type(rocksdict.DBCompressionType.lz4())
+    options.set_max_open_files(256)
+    options.set_keep_log_file_num(2)
+    options.set_stats_dump_period_sec(0)
+    return options
+
+
+class RocksStore:
+    def __init__(self, path: Path) -> None:
+        self._db = rocksdict.Rdict(str(path), _options())
+        self._in_group = rocksdict.ReadOptions()
+        self._in_group.set_prefix_same_as_start(True)
+        self._in_order = rocksdict.ReadOptions()
+        self._in_order.set_total_order_seek(True)
+        # Starting here steps over no tombstones that earlier sweeps left.
+        self._swept_to = b"x"
+        self._purging: threading.Thread | None = None
+
+    @property
+    def offset(self) -> int | None:
+        """The offset of the last changelog record that was applied."""
+        return self._number(_OFFSET)
+
+    def get(self, group: bytes, slot: bytes) -> bytes | None:
+        stored: bytes | None = self._db.get(b"r" + group + slot)
+        return None if stored is None else stored[8:]
+
+    def rows(self, group: bytes) -> dict[bytes, bytes]:
+        found = self._db.items(from_key=b"r" + group, read_opt=self._in_group)
+        return {key[1 + GROUP_BYTES :]: stored[8:] for key, stored in found}  # type: ignore[index,misc]
+
+    def apply(self, writes: list[Write], offset: int | None = None) -> None:
+        batch = rocksdict.WriteBatch(raw_mode=True)
+        for group, slot, value, expires_ms in writes:
+            if value is None:
+                batch.delete(b"r" + group + slot)
+            else:
+                expiry = expires_ms.to_bytes(8)
+                batch.put(b"r" + group + slot, expiry + value)
+                batch.put(index := b"x" + expiry + group + slot, b"")
+                self._swept_to = min(self._swept_to, index)
+        if offset is not None:
+            batch.put(_OFFSET, b"%d" % offset)
+        self._db.write(batch)
+
+    def sweep(self, now_ms: int, limit: int) -> int:
+        end = b"x" + (now_ms + 1).to_bytes(8)
+        batch = rocksdict.WriteBatch(raw_mode=True)
+        swept = 0
+        for index in self._db.keys(from_key=self._swept_to, read_opt=self._in_order):
+            assert isinstance(index, bytes)
+            self._swept_to = index
+            if index >= end or swept == limit:
+                break
+            # A row that was written again has a later entry in the index.
+            if self._db.get(row := b"r" + index[9:], b"")[:8] == index[1:9]:  # type: ignore[index]
+                batch.delete(row)
+            batch.delete(index)
+            swept += 1
+        if swept:
+            self._db.write(batch)
+        return swept
+
+    def purge(self, now_ms: int, every_ms: int) -> None:
+        """Start a compaction if one is due: until then, deleted rows are still in the files."""
+        purged_ms = self._number(_PURGED)
+        if purged_ms is None:
+            self._db.put(_PURGED, b"%d" % now_ms)
+        elif now_ms - purged_ms >= every_ms and not (self._purging and self._purging.is_alive()):
+            self._purging = threading.Thread(target=self._compact, args=(now_ms,), name="purge")
+            self._purging.start()
+
+    def close(self, *, finish_purge: bool = True) -> None:
+        if not finish_purge:
+            self._db.cancel_all_background(True)
+        if self._purging:
+            self._purging.join()
+        self._db.close()
+
+    def _compact(self, now_ms: int) -> None:
+        options = rocksdict.CompactOptions()
+        options.set_bottommost_level_compaction(
+            rocksdict.BottommostLevelCompaction.force_optimized()
+        )
+        self._db.compact_range(None, None, options)
+        self._db.put(_PURGED, b"%d" % now_ms)
+
+    def _number(self, key: bytes) -> int | None:
+        stored = self._db.get(key)
+        return None if stored is None else int(stored)
