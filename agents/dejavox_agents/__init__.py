@@ -1,0 +1,1 @@
+"""The Faust agents, in a query's order: `fingerprint`, `cluster`, `campaign`."""

@@ -12,11 +12,14 @@ class Kind(StrEnum):
     REPLAY = "replay"
     BACKGROUND = "background"
     UNSCORABLE = "unscorable"
+    HEARTBEAT = "heartbeat"
+    TEST = "test"
 
 
 class Severity(IntEnum):
     """With OCSF's numbers."""
 
+    INFORMATIONAL = 1
     LOW = 2
     MEDIUM = 3
     HIGH = 4

@@ -4,7 +4,8 @@ They are stored as arrays, so the order of fields is part of the format: add fie
 end and with a default, or raise `FORMAT` and write a migration.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Literal
 
@@ -25,6 +26,13 @@ class Position(Struct, frozen=True, array_like=True):
     def __str__(self) -> str:
         parts = (self.topic, self.partition, self.offset)
         return ":".join(str(part) for part in parts if part is not None)
+
+    @classmethod
+    def parse(cls, text: str) -> "Position":
+        found = re.fullmatch(r"(.+?)(?::(\d+))?:(\d+)", text)
+        if not found:
+            raise ValueError(f"{text!r} is not a position")
+        return cls(found[1], int(found[2]) if found[2] else None, int(found[3]))
 
 
 class Sighting(Struct, frozen=True, array_like=True):
@@ -104,15 +112,24 @@ class Match(Struct, frozen=True, array_like=True, tag=1):
 class Tick(Struct, frozen=True, array_like=True, tag=2):
     """Carries the time, as its Kafka timestamp, to a partition that may have no traffic."""
 
+    checked: int = 0
+    rejected: int = 0
+    """Queries at the sender since its last tick, for the heartbeat."""
+
 
 Message = Posting | Match | Tick
 
 _decoder = msgspec.msgpack.Decoder(list[Message])
 
 
-def pack(messages: Sequence[Message]) -> bytes:
-    """One Kafka record holds several messages for its partition."""
-    return msgspec.msgpack.encode(messages)
+def pack(messages: Sequence[Message], max_bytes: int) -> Iterator[bytes]:
+    """A Kafka record holds several messages for its partition."""
+    record = msgspec.msgpack.encode(messages)
+    if len(record) <= max_bytes or len(messages) == 1:
+        yield record
+    else:
+        yield from pack(messages[: len(messages) // 2], max_bytes)
+        yield from pack(messages[len(messages) // 2 :], max_bytes)
 
 
 def unpack(record: bytes) -> list[Message]:

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 
-class _Object(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class _Object(Struct, kw_only=True, omit_defaults=True):
     """OCSF has no null: an absent value is left out."""
 
 

@@ -18,12 +18,15 @@ class Deployment(Struct, frozen=True, kw_only=True):
     profile: str
     channel: int | None
     partitions: int
+    campaign_partitions: int
     secret_digest: str
     made_secret: str | None
     """Kept only when the user supplied none."""
 
     @classmethod
-    def new(cls, settings: Settings, partitions: int = 1) -> "Deployment":
+    def new(
+        cls, settings: Settings, partitions: int = 1, campaign_partitions: int = 1
+    ) -> "Deployment":
         history, secret = secrets.token_hex(8), settings.secret or secrets.token_urlsafe(32)
         return cls(
             format=FORMAT,
@@ -31,6 +34,7 @@ class Deployment(Struct, frozen=True, kw_only=True):
             profile=settings.profile,
             channel=settings.channel,
             partitions=partitions,
+            campaign_partitions=campaign_partitions,
             secret_digest=_digest(secret, history),
             made_secret=None if settings.secret else secret,
         )
@@ -50,6 +54,9 @@ class Deployment(Struct, frozen=True, kw_only=True):
 
     def __repr__(self) -> str:
         return f"Deployment(history={self.history!r}, ...)"
+
+    def without_secret(self) -> "Deployment":
+        return msgspec.structs.replace(self, made_secret=None)
 
     def to_json(self) -> bytes:
         return msgspec.json.encode(self)

@@ -17,6 +17,7 @@ class Intake:
 
     def __init__(self, settings: Settings, secret: bytes) -> None:
         self._arguments = (settings, secret)
+        self._ready = False
         self._start()
 
     def __call__(self, records: Sequence[Record]) -> list[Fingerprint]:

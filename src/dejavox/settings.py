@@ -1,10 +1,10 @@
-"""Every setting: its type, default and meaning. `cli.config` reads them from where users put them."""
+"""Every setting: its type, default and meaning."""
 
 import difflib
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -21,8 +21,8 @@ _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 Scalar = str | int | float | bool
 
 
-def _about(description: str, *, secret: bool = False, **constraints: object) -> Meta:
-    return Meta(description=description, extra={"secret": secret}, **constraints)  # type: ignore[arg-type]
+def _about(description: str, *, secret: bool = False, **constraints: Any) -> Meta:
+    return Meta(description=description, extra={"secret": secret}, **constraints)
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -73,6 +73,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     partitions: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         _about("Of a new deployment's buckets, which is the most workers it can use; else 12"),
+    ] = None
+    campaign_partitions: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        _about("Of a new deployment's campaigns, which divide by tenant; else 1"),
     ] = None
     replication: Annotated[
         Annotated[int, Meta(ge=1)] | None,

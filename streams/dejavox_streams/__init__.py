@@ -1,0 +1,1 @@
+"""Kafka: the connection, the topics, and the Faust worker with its delivery guarantees."""

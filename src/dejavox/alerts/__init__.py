@@ -15,7 +15,7 @@ _FORMATS = {"ocsf": ocsf.render, "ecs": ecs.render, "cef": cef.render}
 
 
 class Formatter:
-    def __init__(self, settings: Settings, secret: bytes) -> None:
+    def __init__(self, settings: Settings, secret: bytes | None) -> None:
         self._render = _FORMATS[settings.format]
         self._secret = secret if settings.pseudonymise else None
 

@@ -5,7 +5,13 @@ import re
 from dejavox.alerts import terms
 from dejavox_schemas.finding import Finding, Severity
 
-_SEVERITY = {Severity.LOW: 3, Severity.MEDIUM: 5, Severity.HIGH: 8, Severity.CRITICAL: 10}
+SEVERITY = {
+    Severity.INFORMATIONAL: 0,
+    Severity.LOW: 3,
+    Severity.MEDIUM: 5,
+    Severity.HIGH: 8,
+    Severity.CRITICAL: 10,
+}
 _ESCAPES = str.maketrans({"\\": "\\\\", "=": "\\=", "\r": "\\r", "\n": "\\n"})
 # CEF has no escape for these, and a syslog relay may cut a line at them.
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
@@ -43,7 +49,7 @@ def render(finding: Finding) -> bytes:
             fields |= {f"{key}Label": label, key: value}
     extension = " ".join(f"{key}={_escape(value)}" for key, value in fields.items() if value != "")
     header = (terms.PRODUCT, terms.PRODUCT, terms.VERSION, finding.kind, terms.TITLES[finding.kind])
-    return f"CEF:0|{'|'.join(header)}|{_SEVERITY.get(finding.severity, 0)}|{extension}".encode()
+    return f"CEF:0|{'|'.join(header)}|{SEVERITY[finding.severity]}|{extension}".encode()
 
 
 def _escape(value: object) -> str:

@@ -18,6 +18,8 @@ TITLES = {
     Kind.REPLAY: "Replayed voice recording",
     Kind.BACKGROUND: "Background audio shared by many callers",
     Kind.UNSCORABLE: "Queries at one account cannot be checked",
+    Kind.HEARTBEAT: "Dejavox heartbeat",
+    Kind.TEST: "Dejavox test finding",
 }
 
 # MITRE ATLAS.
@@ -31,7 +33,7 @@ _CONTROLS = re.compile("[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 
 def address(source: str) -> tuple[str | None, int | None]:
-    """The IP address and port, if that is what a source is. It may be a phone number or a device."""
+    """The IP address and port, unless the source is something else, such as a phone number."""
     host, port = source, None
     if (found := _WITH_PORT.fullmatch(source)) and int(found[3]) < 2**16:
         host, port = found[1] or found[2], int(found[3])

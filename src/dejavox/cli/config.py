@@ -13,6 +13,7 @@ from dejavox.settings import ABOUT, CHOICES, SECRETS, Settings, check_name
 DETECTION = ("profile", "window", "secret", "match_score", "close_score", "paper_distance")
 RECORDS = ("envelope", "encoding", "sample_rate", "channels", "channel")
 KAFKA = ("broker", "name", "topic")
+SIZES = ("partitions", "campaign_partitions", "replication")
 ALERTS = ("format", "pseudonymise")
 
 _PREFIX = "DEJAVOX_"

@@ -1,5 +1,6 @@
 """Text for a person at a terminal."""
 
+import logging
 import sys
 import time
 
@@ -13,6 +14,15 @@ def say(message: str) -> None:
     """On standard error, which leaves standard output to results."""
     wipe = "\r\x1b[K" if sys.stderr.isatty() else ""
     print(wipe + printable(message), file=sys.stderr)
+
+
+def start_logging(*, verbose: bool) -> None:
+    logging.Formatter.converter = time.gmtime
+    line, when = "%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ"
+    logging.basicConfig(level=logging.INFO if verbose else logging.ERROR, format=line, datefmt=when)
+    logging.getLogger("dejavox").setLevel(logging.INFO)
+    # aiokafka logs an error for every retry, ten times a second while a broker is away.
+    logging.getLogger("aiokafka").propagate = verbose
 
 
 class Progress:

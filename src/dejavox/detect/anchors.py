@@ -66,9 +66,11 @@ def anchors(energies: Frames, matrices: NDArray[np.float32]) -> tuple[list[Ancho
         strength = peaks[:, own].sum(axis=1)
         best_nearby = maximum_filter1d(strength, 2 * _REACH_BLOCKS + 1)
         last = -_REACH_BLOCKS - 1
-        for block in np.flatnonzero(strength >= np.maximum(best_nearby, _WEAKEST * strength.max())):
+        for block in np.flatnonzero(
+            strength >= np.maximum(best_nearby, _WEAKEST * strength.max())
+        ).tolist():
             if block - last > _REACH_BLOCKS:
-                found.append(Anchor(family, symbols[block, own].tobytes(), int(block) * _BLOCK))
+                found.append(Anchor(family, symbols[block, own].tobytes(), block * _BLOCK))
                 last = block
     whole, _, _ = _symbols(blocks.sum(axis=0, keepdims=True), _POOL)
     return sorted(found, key=lambda anchor: anchor.frame), whole[0, first:].tobytes()

@@ -132,7 +132,7 @@ def _is_minor(match: Match, new: bytes, old: bytes, alignment: Alignment, rules:
     # Under heavy noise a copy matches only in places, but leans the same way all along.
     a, b = signature.unpack(new)[max(shift, 0) :], signature.unpack(old)[max(-shift, 0) :]
     products = a[: len(b)] * b[: len(a)]
-    return bool(products.sum() < _UNRELATED * max(np.count_nonzero(products), _OWN_BANDS))
+    return bool(products.sum() < _UNRELATED * max(int(np.count_nonzero(products)), _OWN_BANDS))
 
 
 def _anchor_spread(a: Sighting, b: Sighting) -> float:

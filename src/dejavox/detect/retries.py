@@ -10,7 +10,7 @@ _MAX_RETRIES = 10
 
 
 def settle(row: Row, others: list[Row]) -> tuple[list[Match], list[Row]]:
-    """Make `row` a retry or a replay where it is one. Returns that, and the rows left to compare."""
+    """Make `row` a retry or a replay where it is one. Returns that, and the other rows."""
     new = row.sighting
     twins = [other for other in others if _same_audio(new, other.sighting)]
     if not twins:

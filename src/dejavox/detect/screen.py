@@ -5,9 +5,9 @@ and pays 3/16 for every marked band of either. Unrelated speech so drifts to zer
 stretch of close agreement builds a score. Leaving the diagonal is dear, because a copy keeps time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numba.extending import intrinsic
@@ -51,9 +51,11 @@ def align(new: bytes, old: bytes) -> Alignment:
     return Alignment(score, path[0], path[1], path[2], agreement)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _popcount(context: Any, word: Any) -> Any:
+def _ctpop(context: Any, word: Any) -> Any:
     return word(word), lambda context, builder, types, arguments: builder.ctpop(arguments[0])
+
+
+_popcount = cast(Callable[[Any], int], intrinsic(_ctpop))
 
 
 @compiled

@@ -33,7 +33,7 @@ def beep(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
 
 def decoy(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
     """Other speech in front, half as long and as loud."""
-    other = speech[rng.integers(len(speech))]
+    other = speech[int(rng.integers(len(speech)))]
     start = rng.integers(max(1, len(other) - len(x) // 2))
     other = other[start : start + len(x) // 2]
     return np.concatenate([other * (effects.rms(x) / effects.rms(other)), x])
@@ -86,9 +86,9 @@ def clipping(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
 
 def babble(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
     """Another talker underneath, 10 dB down."""
-    other = speech[rng.integers(len(speech))]
+    other = speech[int(rng.integers(len(speech)))]
     other = np.resize(np.roll(other, rng.integers(len(other))), len(x))
-    return x + other * (0.316 * effects.rms(x) / effects.rms(other))
+    return effects.as_samples(x + other * (0.316 * effects.rms(x) / effects.rms(other)))
 
 
 def shuffling(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:

@@ -9,6 +9,7 @@ Expiries are 8 bytes, big-endian, so the index is in order of time.
 
 import functools
 import threading
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import rocksdict
@@ -104,11 +105,14 @@ class RocksStore:
             self._purging.start()
 
     def close(self, *, finish_purge: bool = True) -> None:
-        if not finish_purge:
+        cancelling = not finish_purge and self._purging is not None and self._purging.is_alive()
+        if cancelling:
             self._db.cancel_all_background(True)
         if self._purging:
             self._purging.join()
-        self._db.close()
+        # Once cancelled, RocksDB refuses the last flush. Its write-ahead log has those rows.
+        with suppress(Exception) if cancelling else nullcontext():
+            self._db.close()
 
     def _compact(self, now_ms: int) -> None:
         options = rocksdict.CompactOptions()

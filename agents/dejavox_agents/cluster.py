@@ -1,0 +1,37 @@
+"""The windowed agent: keeps hash buckets in RocksDB, and clusters each posting by DTW."""
+
+from pathlib import Path
+
+from dejavox.detect import cluster as stage
+from dejavox.detect import hashing
+from dejavox_schemas.internal import Match, Posting, Tick
+from dejavox_streams import metrics
+from dejavox_streams.delivery import Batch
+from dejavox_streams.records import messages
+from dejavox_streams.worker import Worker
+
+
+def attach(worker: Worker, folder: Path) -> None:
+    topics, rules = worker.topics, worker.settings.rules
+    buckets = worker.table(topics.buckets, folder)
+
+    @worker.agent(topics.postings, stateful=True)
+    async def cluster(batch: Batch) -> None:
+        partition = buckets.partitions[batch.tp.partition]
+        matches: list[Match] = []
+        for now_ms, message in messages(batch):
+            if isinstance(message, Posting):
+                result = stage.cluster(message, partition.step(now_ms), rules)
+                matches += result.matches
+                if result.evicted:
+                    metrics.EVICTIONS.inc(result.evicted)
+            else:
+                partition.expire(now_ms)
+        tenants = worker.deployment.campaign_partitions
+        await worker.route(
+            topics.matches, ((hashing.number(m.new.tenant) % tenants, m) for m in matches)
+        )
+
+    @worker.timer
+    async def tick() -> None:
+        await worker.route(topics.postings, ((n, Tick()) for n in worker.owned(topics.postings)))

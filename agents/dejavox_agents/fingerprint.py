@@ -1,0 +1,43 @@
+"""Reads the user's topic, and sends each posting to the partition that holds its bucket."""
+
+import asyncio
+from collections import Counter
+
+from dejavox.alerts.terms import json_line
+from dejavox.intake import Intake
+from dejavox_schemas.internal import Posting, Tick
+from dejavox_schemas.public import DeadLetter
+from dejavox_streams import metrics
+from dejavox_streams.delivery import Batch
+from dejavox_streams.records import to_record
+from dejavox_streams.worker import Worker
+
+
+def attach(worker: Worker, intake: Intake) -> None:
+    topics, partitions = worker.topics, worker.deployment.partitions
+    since_tick: Counter[str] = Counter()
+
+    @worker.agent(topics.queries)
+    async def fingerprint(batch: Batch) -> None:
+        records = [to_record(record) for record in batch.records if record.value is not None]
+        metrics.RECORDS.labels("tombstone").inc(len(batch.records) - len(records))
+        results = await asyncio.to_thread(intake, records) if records else []
+        postings: list[Posting] = []
+        for record, result in zip(records, results, strict=True):
+            metrics.RECORDS.labels(result.outcome).inc()
+            since_tick[result.outcome] += 1
+            postings += result.postings
+            if result.outcome == "rejected":
+                letter = DeadLetter(*batch.tp, record.position.offset, result.reason or "")
+                await worker.outbox.send(topics.dead_letters, json_line(letter))
+        await worker.route(
+            topics.postings, ((int.from_bytes(p.key) % partitions, p) for p in postings)
+        )
+
+    @worker.timer
+    async def report() -> None:
+        """For the heartbeat, which the campaign agent's first partition sends."""
+        if since_tick and worker.settings.heartbeat:
+            tick = Tick(checked=since_tick["scored"], rejected=since_tick["rejected"])
+            since_tick.clear()
+            await worker.route(topics.matches, [(0, tick)])

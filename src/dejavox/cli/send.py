@@ -1,0 +1,81 @@
+"""`dejavox send`: puts files and JSON Lines on the queries topic."""
+
+import argparse
+import asyncio
+from collections.abc import Iterable
+
+import orjson
+import pybase64
+
+from dejavox.cli import config
+from dejavox.cli.terminal import Progress, say
+from dejavox.errors import DejavoxError, Rejected
+from dejavox.ingest.fields import check_size
+from dejavox.ingest.files import Inputs
+from dejavox.ingest.records import Record
+from dejavox.settings import Settings
+from dejavox_streams import connection, provision
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="- is standard input")
+    config.add_flags(parser, *config.KAFKA, "encoding", "sample_rate", "channels")
+
+
+def run(options: argparse.Namespace) -> int:
+    settings, inputs = config.load(options), Inputs(options.paths)
+    refused = asyncio.run(send(inputs, settings))
+    if inputs.skipped:
+        say(f"Skipped {inputs.skipped:,} files that are named as neither audio nor JSON Lines.")
+    return 2 if refused else 0
+
+
+async def send(records: Iterable[Record], settings: Settings) -> int:
+    """Returns how many could not be sent. A line goes as it is: judging it is the worker's job."""
+    await provision.create_queries_topic(settings)
+    sent, refused, progress = 0, 0, Progress()
+
+    def settle(record_name: str, error: BaseException | None) -> None:
+        nonlocal sent, refused
+        if error is None:
+            sent += 1
+        else:
+            refused += 1
+            say(f"Not sent, {record_name}: {connection.explain(error)}")
+
+    async with connection.producer(settings) as producer:
+        source = iter(records)
+        # In a thread, so that what has been read is sent while a pipe is quiet.
+        while record := await asyncio.to_thread(next, source, None):
+            name = str(record.position)
+            try:
+                delivery = await producer.send(settings.topic, _value(record, settings))
+            except Rejected as error:
+                settle(name, error)
+            else:
+                delivery.add_done_callback(lambda done, name=name: settle(name, done.exception()))
+            progress(f"{sent:,} sent")
+        await producer.flush()
+    say(
+        f"Sent {sent:,} records to {settings.topic}." + (f" {refused:,} failed." if refused else "")
+    )
+    return refused
+
+
+def _value(record: Record, settings: Settings) -> bytes:
+    if record.refusal:
+        raise Rejected(record.refusal)
+    value = record.value
+    if record.is_audio_file:
+        if settings.envelope != "json" or "audio" in settings.fields or settings.filter:
+            raise DejavoxError(
+                "send wraps audio files in the default record, which these settings would not "
+                "read. Send JSON Lines in your own shape."
+            )
+        declared = {
+            name: getattr(settings, name) for name in ("encoding", "sample_rate", "channels")
+        }
+        query = {"id": record.position.topic, "audio": pybase64.b64encode_as_string(value)}
+        value = orjson.dumps(query | {name: v for name, v in declared.items() if v})
+    check_size(len(value))
+    return value

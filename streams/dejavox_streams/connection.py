@@ -1,0 +1,169 @@
+"""Clients for the user's cluster, with its TLS and SASL, and failures put in plain words."""
+
+import logging
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.errors import KafkaConnectionError, KafkaError
+
+from dejavox import limits
+from dejavox.errors import DejavoxError
+from dejavox.settings import Settings
+
+REQUEST_TIMEOUT_S = 30
+
+# Its failures are reported once, by `_failure`, and not again by Python's last-resort handler.
+logging.getLogger("aiokafka").addHandler(logging.NullHandler())
+
+
+class Unreachable(DejavoxError):
+    """No broker answered, which time may mend."""
+
+
+def client_options(settings: Settings) -> dict[str, Any]:
+    files = settings.tls_ca or settings.tls_cert
+    tls = bool(files or settings.sasl) if settings.tls is None else settings.tls
+    options: dict[str, Any] = {
+        "bootstrap_servers": [broker.strip() for broker in settings.broker.split(",")],
+        "client_id": settings.name,
+        "request_timeout_ms": REQUEST_TIMEOUT_S * 1000,
+        "security_protocol": ("SASL_" if settings.sasl else "") + ("SSL" if tls else "PLAINTEXT"),
+    }
+    if tls:
+        options["ssl_context"] = _ssl_context(settings)
+    if settings.sasl:
+        options["sasl_mechanism"] = settings.sasl.upper()
+        options["sasl_plain_username"] = settings.sasl_user
+        options["sasl_plain_password"] = settings.sasl_password
+    return options
+
+
+def new_producer(settings: Settings) -> AIOKafkaProducer:
+    """Idempotent, so that a retry never reorders a changelog."""
+    return AIOKafkaProducer(
+        **client_options(settings),
+        enable_idempotence=True,
+        linger_ms=2,
+        max_batch_size=256 * 2**10,
+        max_request_size=limits.MAX_RECORD_BYTES + 2**20,
+    )
+
+
+@asynccontextmanager
+async def admin(settings: Settings) -> AsyncIterator[AIOKafkaAdminClient]:
+    client = AIOKafkaAdminClient(**client_options(settings))
+    async with _started(client, client.close, settings):
+        yield client
+
+
+@asynccontextmanager
+async def producer(settings: Settings) -> AsyncIterator[AIOKafkaProducer]:
+    client = new_producer(settings)
+    async with _started(client, client.stop, settings):
+        yield client
+
+
+@asynccontextmanager
+async def reader(settings: Settings, *topics: str) -> AsyncIterator[AIOKafkaConsumer]:
+    """In no group: it commits nothing and disturbs nobody. It starts at the oldest record."""
+    async with admin(settings) as client:
+        found = await partition_counts(client)
+    for topic in topics:
+        require(topic, found)
+    consumer = AIOKafkaConsumer(
+        **client_options(settings),
+        auto_offset_reset="earliest",
+        isolation_level="read_committed",
+        fetch_max_wait_ms=100,
+    )
+    async with _started(consumer, consumer.stop, settings):
+        consumer.assign([TopicPartition(t, p) for t in topics for p in range(found[t])])
+        yield consumer
+
+
+async def until_end(
+    consumer: AIOKafkaConsumer, *only: TopicPartition
+) -> AsyncIterator[ConsumerRecord]:
+    """The records from the consumer's position to what is now the end."""
+    ends = await consumer.end_offsets(only or list(consumer.assignment()))
+    while behind := [tp for tp, end in ends.items() if await consumer.position(tp) < end]:
+        for records in (await consumer.getmany(*behind, timeout_ms=200)).values():
+            for record in records:
+                yield record
+
+
+async def partition_counts(client: AIOKafkaAdminClient) -> dict[str, int]:
+    """Of every topic that this user may see. Asking by name could make the broker create one."""
+    return {topic["topic"]: len(topic["partitions"]) for topic in await client.describe_topics()}
+
+
+def require(topic: str, found: dict[str, int]) -> None:
+    if topic not in found:
+        raise DejavoxError(
+            f"The topic {topic} does not exist, or this user may not see it. Check --name, or "
+            f"start a worker, which creates it."
+        )
+
+
+def explain(error: BaseException) -> str:
+    name, text = type(error).__name__, str(error)
+    return text if name in text else f"{name}: {text}".removesuffix(": ")
+
+
+def _ssl_context(settings: Settings) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=settings.tls_ca)
+        if settings.tls_cert:
+            password = settings.tls_key_password or ""  # With none, OpenSSL would prompt.
+            context.load_cert_chain(settings.tls_cert, settings.tls_key, password)
+    except OSError as error:
+        raise DejavoxError(
+            f"Cannot load tls_ca, tls_cert and tls_key (with tls_key_password): {error}."
+        ) from None
+    return context
+
+
+class _Causes(logging.Handler):
+    """aiokafka logs why it could not connect, and raises only that it could not."""
+
+    cause: BaseException | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if isinstance(record.args, tuple) and record.args:
+            last = record.args[-1]
+            self.cause = last if isinstance(last, BaseException) else self.cause
+
+
+@asynccontextmanager
+async def _started(client: Any, stop: Any, settings: Settings) -> AsyncIterator[None]:
+    causes = _Causes()
+    logging.getLogger("aiokafka").addHandler(causes)
+    try:
+        await client.start()
+        yield
+    except (KafkaError, TimeoutError) as error:
+        cause = causes.cause if isinstance(error, KafkaConnectionError) and causes.cause else error
+        raise _failure(cause, settings) from None
+    finally:
+        logging.getLogger("aiokafka").removeHandler(causes)
+        await stop()
+
+
+def _failure(cause: BaseException, settings: Settings) -> DejavoxError:
+    where = f"Kafka at {settings.broker}"
+    if isinstance(cause, ssl.SSLError):
+        return DejavoxError(f"TLS with {where} failed; check tls_ca and tls_cert. {explain(cause)}")
+    if "Sasl" in type(cause).__name__ or "Authentication" in type(cause).__name__:
+        return DejavoxError(
+            f"{where} refused the SASL mechanism, user or password. {explain(cause)}"
+        )
+    if isinstance(cause, OSError) or getattr(cause, "retriable", False):
+        return Unreachable(
+            f"Cannot reach {where}; check the address, and whether it needs TLS or SASL. "
+            f"{explain(cause)}"
+        )
+    return DejavoxError(f"{where} refused a request. {explain(cause)}")

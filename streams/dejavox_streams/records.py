@@ -1,0 +1,29 @@
+"""Kafka's records, as the stages take them."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from aiokafka import ConsumerRecord
+
+from dejavox.ingest.files import now_ms
+from dejavox.ingest.records import Record
+from dejavox_schemas import internal
+from dejavox_schemas.internal import Message, Position
+
+if TYPE_CHECKING:
+    from dejavox_streams.delivery import Batch
+
+
+def to_record(record: ConsumerRecord) -> Record:
+    """The producer chose the timestamp, so one that is absent or in the future means now."""
+    now = now_ms()
+    received_ms = record.timestamp if 0 < (record.timestamp or 0) < now else now
+    position = Position(record.topic, record.partition, record.offset)
+    return Record(record.value or b"", position, received_ms, record.key, dict(record.headers))
+
+
+def messages(batch: "Batch") -> Iterator[tuple[int, Message]]:
+    """Each with its record's timestamp as the time, so that a replay does just what was done."""
+    for record in batch.records:
+        for message in internal.unpack(record.value):
+            yield record.timestamp, message

@@ -1,0 +1,62 @@
+"""Every topic: its name, its shape, and the rights that a worker needs on it."""
+
+from dataclasses import dataclass
+
+from dejavox import limits
+from dejavox.settings import Settings
+
+DEFAULT_PARTITIONS = 12
+
+
+@dataclass(frozen=True)
+class Topic:
+    name: str
+    holds: str
+    rights: tuple[str, ...]
+    partitions: int
+    config: dict[str, str]
+    private: bool = False
+    """Then its partitions and configuration must be these. Others are the user's to tune."""
+
+
+class Topics:
+    """Those with fingerprints or the secret begin `private.`, outside any grant on `NAME.`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._rules = settings.rules
+        name = settings.name
+        self.queries = settings.topic
+        self.alerts = f"{name}.alerts"
+        self.flagged = f"{name}.flagged"
+        self.dead_letters = f"{name}.dead-letters"
+        self.postings = f"private.{name}.postings"
+        self.buckets = f"private.{name}.buckets"
+        self.matches = f"private.{name}.matches"
+        self.campaigns = f"private.{name}.campaigns"
+        self.deployment = f"private.{name}.deployment"
+
+    def plan(self, partitions: int, campaign_partitions: int) -> list[Topic]:
+        write, own = ("Write",), ("Read", "Write", "DescribeConfigs")
+        # Every row expires, so the changelogs need deletion by age and no compaction.
+        expiring = {
+            "cleanup.policy": "delete",
+            "retention.ms": str(self._rules.keep_ms),
+            "retention.bytes": "-1",
+            "segment.ms": str(self._rules.grace_ms),
+            "max.message.bytes": str(4 * 2**20),
+        }
+        forever = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
+        roomy = {"max.message.bytes": str(limits.MAX_RECORD_BYTES + 2**20)}
+        return [
+            Topic(self.queries, "Queries to the verifier", ("Read",), partitions, roomy),
+            Topic(self.alerts, "Findings", write, 1, {}),
+            Topic(self.flagged, "Verdicts on flagged queries", write, 1, {}),
+            Topic(self.dead_letters, "Where unreadable records are", write, 1, {}),
+            Topic(self.postings, "Fingerprints, by key", own, partitions, expiring, True),
+            Topic(self.buckets, "The buckets' changelog", own, partitions, expiring, True),
+            Topic(self.matches, "Matches, by tenant", own, campaign_partitions, expiring, True),
+            Topic(
+                self.campaigns, "The campaigns' changelog", own, campaign_partitions, expiring, True
+            ),
+            Topic(self.deployment, "Facts, and the secret if one was made", own, 1, forever, True),
+        ]
