@@ -34,7 +34,7 @@ def free_port():
 
 class Broker:
     def __init__(self, folder, properties=None, format_options=()):
-        """`properties` adds to or replaces the defaults, and may hold `{port}` and `{controller}`."""
+        """`properties` override the defaults, and may hold `{port}` and `{controller}`."""
         self.folder, self._process = folder, None
         port, controller = free_port(), free_port()
         self.address = f"127.0.0.1:{port}"
