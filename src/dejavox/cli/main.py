@@ -16,6 +16,12 @@ _COMMANDS = {
     "scan": "detect with no broker, over audio files, folders and JSON Lines",
     "send": "put audio files, folders and JSON Lines on the queries topic",
     "alerts": "follow the alerts topic",
+    "explain": "write a page that shows why a finding was made",
+    "doctor": "check the connection, rights, topics and record mapping",
+    "topics": "print, create or check the topics and their ACLs",
+    "evaluate": "measure detection on a speech corpus, and write a report",
+    "tune": "choose thresholds from your genuine traffic",
+    "calibrate": "fit the one-shot detector to your speaker model",
 }
 
 

@@ -9,8 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.random import Generator
 
-from dejavox.audio import RATE, Samples
-from dejavox.lab import effects
+from dejavox.audio import RATE, Samples, effects
 
 Disguise = Callable[[Samples, Generator, Sequence[Samples]], Samples]
 

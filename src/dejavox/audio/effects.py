@@ -1,4 +1,4 @@
-"""Signal effects, shared by the attackers' disguises and the simulated genuine channels."""
+"""Signal effects, for FraudWhistler's distortions and the lab's disguises and channels."""
 
 import io
 
