@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import msgspec
+
 from dejavox.detect import campaign
 from dejavox.detect.cluster import cluster
 from dejavox.detect.rules import Rules
@@ -51,6 +53,16 @@ class Embedded:
             return Verdict(fingerprint.id, "duplicate", reason="this query was seen before")
         standings = (campaign.standing(seen, table) for seen in own)
         return next(filter(None, standings), Verdict(fingerprint.id, "clear"))
+
+    def is_flagged(self, fingerprint: Fingerprint) -> bool:
+        """As known now: a campaign's first members are flagged only once it opens."""
+        for posting in fingerprint.postings[:1]:
+            seen = posting.sighting
+            for take in (seen.take, seen.member):
+                verdict = campaign.standing(msgspec.structs.replace(seen, take=take), self._table)
+                if verdict and verdict.campaign:
+                    return True
+        return False
 
     def tick(self, now_ms: int) -> None:
         """Close silent findings and remove expired rows."""

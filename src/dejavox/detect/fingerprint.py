@@ -84,8 +84,7 @@ class Fingerprinter:
 
         def file(kind: KeyKind, value: object, frames: bytes) -> bytes:
             key = hashing.digest(tenant, kind, value, salt=self._salt)
-            if kind in self._rules.keys:
-                filings[key] = (kind, frames)
+            filings[key] = (kind, frames)
             return key
 
         if self._rules.profile == "paper":

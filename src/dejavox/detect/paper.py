@@ -7,16 +7,25 @@ from dejavox.detect.compiled import compiled
 from dejavox.detect.fbank import PAPER_BANDS, Frames
 
 
-def is_similar(a: bytes, b: bytes, threshold: float) -> bool:
-    """Whether the distance, with L2 frame costs and per frame of both clips, is in the threshold.
+def distance(a: bytes, b: bytes) -> float:
+    """With L2 frame costs, and per frame of both clips."""
+    x, y = _frames(a), _frames(b)
+    return float(fastdtw(x, y, dist=2)[0]) / (len(x) + len(y))
 
-    FastDTW's path can only cost more than the best one. So the compiled exact pass rules most
-    pairs out, and never changes an answer.
+
+def is_similar(a: bytes, b: bytes, threshold: float) -> bool:
+    """FastDTW's path can only cost more than the best one.
+
+    So a compiled exact pass rules most pairs out first, and never changes an answer.
     """
-    x, y = (np.frombuffer(data, "<f4").reshape(-1, PAPER_BANDS) for data in (a, b))
-    limit = threshold * (len(x) + len(y))
+    x, y = _frames(a), _frames(b)
     # The margin covers rounding: the bound is summed in single precision.
-    return _exact_within(x, y, limit * 1.001) and fastdtw(x, y, dist=2)[0] <= limit
+    limit = threshold * (len(x) + len(y)) * 1.001
+    return _exact_within(x, y, limit) and distance(a, b) <= threshold
+
+
+def _frames(data: bytes) -> Frames:
+    return np.frombuffer(data, "<f4").reshape(-1, PAPER_BANDS)
 
 
 @compiled

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from dejavox_schemas.internal import KeyKind
-
 Profile = Literal["default", "paper"]
 
 
@@ -19,9 +17,8 @@ class Rules:
     """`default`: the lowest score that is put to FastDTW."""
     paper_distance: float = 1.5
     """`paper`: the largest FastDTW distance of a match, per frame of both clips."""
-    # The lab leaves these out in turn, to show what each adds.
-    keys: frozenset[KeyKind] = frozenset(KeyKind)
     fastdtw: bool = True
+    """Off only in the lab, to show what it adds. Close calls then pass unexamined."""
 
     @property
     def opens_at(self) -> int:

@@ -1,0 +1,241 @@
+"""Runs the lab's experiments on a corpus, and gathers their results as plain data."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dejavox.detect.rules import Rules
+from dejavox.errors import DejavoxError
+from dejavox.lab import evasion, genuine, plain, probing, situations, stats
+from dejavox.lab.attacks import ATTACKS
+from dejavox.lab.bench import Press, Variant
+from dejavox.lab.corpus import Clip, distinct
+from dejavox.lab.material import QUERY_SAMPLES, Material, material, readable, shuffled
+from dejavox.models import load_model
+
+PARTS = ("genuine", "attacks", "disguises", "situations", "one-shot")
+
+_PROFILES = ("default", "paper")
+
+
+@dataclass(frozen=True)
+class Size:
+    attacks: int
+    """For each set and each kind of attack or disguise."""
+    queries: int
+    """Of each undisguised attack."""
+    genuine: int
+    pairs: int
+
+
+FULL, QUICK = Size(20, 102, 5_000, 300), Size(2, 24, 90, 20)
+
+
+@dataclass
+class Evaluation:
+    corpus: list[Clip]
+    half: str
+    rules: Rules
+    model: str
+    size: Size
+    quick: bool
+    seed: int
+    cache: Path
+    progress: Callable[[str], None]
+
+    def run(self, parts: list[str]) -> dict[str, Any]:
+        results: dict[str, Any] = {
+            "format": 1,
+            "seed": self.seed,
+            "half": self.half,
+            "model": self.model,
+            "early_queries": stats.EARLY_QUERIES,
+            "disguised_queries": evasion.QUERIES,
+            "size": dataclasses.asdict(self.size),
+            "rules": dataclasses.asdict(self.rules),
+        }
+        for part in PARTS:
+            if part in parts:
+                results |= getattr(self, "_" + part.replace("-", "_"))()
+        if "attacks" in results and "genuine" in results:
+            results["summary"] = {profile: _summary(results, profile) for profile in _PROFILES}
+        return results
+
+    @cached_property
+    def _clips(self) -> list[Clip]:
+        return [clip for clip in distinct(self.corpus) if self.half in ("all", clip.half)]
+
+    @cached_property
+    def _sets(self) -> list[Material]:
+        if sets := material(self._clips, self.size.attacks, self.seed):
+            return sets
+        raise DejavoxError(
+            f"The corpus has too few readable clips in its {self.half!r} half. Try --half all."
+        )
+
+    @cached_property
+    def _longest(self) -> Material:
+        """The set that stands for speech in general."""
+        return max(self._sets, key=lambda s: (np.median([len(x) for x in s.others]), s.name))
+
+    @cached_property
+    def _presses(self) -> dict[str, Press]:
+        return {
+            "default": Press(dataclasses.replace(self.rules, profile="default"), self.seed),
+            "paper": Press(dataclasses.replace(self.rules, profile="paper"), self.seed),
+        }
+
+    def _variants(self, profile: str, *, ablate: bool) -> list[Variant]:
+        rules = self._presses[profile].rules
+        ablations = evasion.ablations(rules) if ablate and profile == "default" else []
+        return [Variant(profile, rules), *ablations]
+
+    def _genuine(self) -> dict[str, Any]:
+        traffic = readable(shuffled(self._clips, self.seed), self.size.genuine)
+        sets, rows = self._sets, []
+        for channel in genuine.CHANNELS:
+            self.progress(f"Genuine traffic, {channel}")
+            audio, row = genuine.through(traffic, channel), {}
+            for profile, press in self._presses.items():
+                prints = genuine.fingerprints(traffic, audio, press)
+                for variant in self._variants(profile, ablate=channel == genuine.CHANNELS[0]):
+                    row[variant.name] = genuine.measure(prints, variant)
+            rows.append({"channel": channel, "detectors": row})
+        self.progress("Similarity of pairs")
+        similarity = {
+            profile: genuine.similarities(
+                traffic, sets, press, pairs=self.size.pairs, seed=self.seed
+            )
+            for profile, press in self._presses.items()
+        }
+        return {"genuine": rows, "similarity": similarity}
+
+    def _attacks(self) -> dict[str, Any]:
+        from dejavox.lab.oneshot.baselines import probing_rows
+
+        model = load_model(self.model)
+        threshold = probing.threshold_of(model, self._longest.others)
+        rows, sampled = [], []
+        for speech in self._sets:
+            for attack in ATTACKS:
+                self.progress(f"{attack} on {speech.name}")
+                found = plain.traces(
+                    attack,
+                    speech,
+                    model,
+                    threshold,
+                    limit=self.size.queries,
+                    seed=self.seed,
+                    cache=self.cache,
+                )
+                runs = [run for run, _ in found]
+                detectors = {
+                    name: plain.measure(runs, press) for name, press in self._presses.items()
+                }
+                rows.append({"attack": attack, "set": speech.name, "detectors": detectors})
+                if speech is self._longest and attack != "Kenansville":
+                    sampled += found[:1]
+        self.progress("Voting and WaveGuard")
+        # They cost up to 21 model passes a query, so they get a sample. A clip's second half is
+        # checked against its first.
+        halves = [np.array_split(x, 2) for x in self._longest.others[: self.size.pairs // 10]]
+        enrolments = model.embed([first for first, _ in halves])
+        baselines = probing_rows(
+            [run[: self.size.queries // 4] for run, _ in sampled],
+            [victim.enrolment for _, victim in sampled],
+            [
+                (second, enrolment)
+                for (_, second), enrolment in zip(halves, enrolments, strict=True)
+            ],
+            model,
+            threshold,
+            self.seed,
+        )
+        return {"threshold": threshold, "attacks": rows, "baselines": baselines}
+
+    def _disguises(self) -> dict[str, Any]:
+        # Decoys come from the other half where there is one, so that no victim has said them.
+        elsewhere = [
+            c for c in distinct(self.corpus) if c.set == self._longest.name and c.half != self.half
+        ]
+        decoys = [x for _, x in readable(elsewhere, 120)] or self._longest.others
+        rows = []
+        for speech in self._sets:
+            for scenario in evasion.SCENARIOS:
+                if self.quick and scenario.name not in evasion.ABLATED:
+                    continue
+                self.progress(f"{scenario.name} on {speech.name}")
+                for rotating in (False, True):
+                    row: dict[str, Any] = {}
+                    # `paper` takes no notice of accounts, so once is enough.
+                    for profile in _PROFILES[: 2 - rotating]:
+                        variants = self._variants(profile, ablate=scenario.name in evasion.ABLATED)
+                        press = self._presses[profile]
+                        row |= evasion.measure(
+                            scenario,
+                            speech,
+                            decoys,
+                            press,
+                            variants,
+                            rotating=rotating,
+                            seed=self.seed,
+                        )
+                    rows.append(
+                        {
+                            "scenario": scenario.name,
+                            "set": speech.name,
+                            "rotating": rotating,
+                            "detectors": row,
+                        }
+                    )
+        return {"disguises": rows}
+
+    def _situations(self) -> dict[str, Any]:
+        own = shuffled([c for c in self._clips if c.set == self._longest.name], self.seed)
+        speech = [x[: 3 * QUERY_SAMPLES] for _, x in readable(own, min(self.size.genuine, 200))]
+        press, outcomes = self._presses["default"], {}
+        for name, situation in situations.SITUATIONS.items():
+            self.progress(name)
+            outcomes[name] = situation(speech, press, np.random.default_rng(self.seed))
+        if not self.quick and (reused := situations.reused_recordings(self.corpus, press)):
+            outcomes["Recordings that the corpus marks as reused"] = reused
+        rows = [
+            {"situation": name, "right": right, "result": text}
+            for name, (right, text) in outcomes.items()
+        ]
+        return {"situations": rows}
+
+    def _one_shot(self) -> dict[str, Any]:
+        from dejavox.lab import oneshot
+
+        return {
+            "oneshot": oneshot.measure(
+                self.corpus,
+                self.model,
+                quick=self.quick,
+                seed=self.seed,
+                cache=self.cache,
+                progress=self.progress,
+            )
+        }
+
+
+def _summary(results: dict[str, Any], profile: str) -> dict[str, Any]:
+    """The paper's measures, over the three attacks that impersonate."""
+    rows = [r["detectors"][profile] for r in results["attacks"] if r["attack"] != "Kenansville"]
+    clean = results["genuine"][0]["detectors"][profile]
+    queries, missed = sum(r["queries"] for r in rows), sum(r["missed"] for r in rows)
+    return stats.strides([stride for row in rows for stride in row["strides"]]) | {
+        "accuracy": 1 - (missed + clean["flagged"]) / (queries + clean["queries"]),
+        "fnr": missed / queries,
+        "fpr": clean["fpr"],
+        "fpr_bound": clean["fpr_bound"],
+        "attack_queries": queries,
+        "genuine_queries": clean["queries"],
+        "ms_per_query": sum(r["ms_per_query"] * r["queries"] for r in rows) / queries,
+    }

@@ -1,0 +1,117 @@
+"""How soon an attacker who hides is caught. The attack is FakeBob, through a disguise."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dejavox.audio import Samples
+from dejavox.detect.rules import Rules
+from dejavox.lab import probing, stats
+from dejavox.lab.attacks import fakebob
+from dejavox.lab.bench import Bench, Press, Variant
+from dejavox.lab.disguises import DISGUISES
+from dejavox.lab.material import Material
+from dejavox_schemas.internal import Fingerprint, KeyKind
+
+QUERIES = 40
+# The victim's own queries, which are in their bucket before the attack starts.
+_HISTORY = 3
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    disguise: str = "nothing"
+    paired: bool = False
+    between: int = 0
+    """Genuine recordings that the attacker sends to the same account between probes."""
+    interval_s: float = 1
+    flood: int = 0
+    """Spliced junk sent between probes, to push them out of their bucket."""
+
+
+SCENARIOS = [
+    *(Scenario(name, name) for name in DISGUISES),
+    Scenario("paired heavy mix", "heavy mix", paired=True),
+    Scenario("5 genuine queries between", between=5),
+    Scenario("one query an hour", interval_s=3600),
+    Scenario("bucket flooded between", flood=60),
+]
+# What each part adds shows on these.
+ABLATED = ("nothing", "decoy", "speed", "reverberation", "noise", "paired heavy mix")
+
+
+def ablations(rules: Rules) -> list[Variant]:
+    names = {
+        KeyKind.AD_LSH: "Ad-LSH",
+        KeyKind.COARSE: "coarse keys",
+        KeyKind.FINE: "fine keys",
+        KeyKind.SPEAKER: "the speaker's bucket",
+    }
+    return [
+        *(Variant(f"without {name}", rules, kind) for kind, name in names.items()),
+        Variant("without FastDTW", dataclasses.replace(rules, fastdtw=False)),
+        Variant("without close calls", dataclasses.replace(rules, close_score=rules.match_score)),
+    ]
+
+
+def measure(
+    scenario: Scenario,
+    speech: Material,
+    decoys: Sequence[Samples],
+    press: Press,
+    variants: Sequence[Variant],
+    *,
+    rotating: bool,
+    seed: int,
+) -> dict[str, dict[str, Any]]:
+    """For each variant, which must all be of the press's profile."""
+    found: dict[str, list[int | None]] = {variant.name: [] for variant in variants}
+    for number in range(len(speech.stolen)):
+        traffic = _traffic(scenario, speech, decoys, press, rotating, [seed, number])
+        for variant, copy in zip(variants, itertools.tee(traffic, len(variants)), strict=True):
+            found[variant.name].append(Bench(variant.rules, variant.without).stride(copy))
+    return {name: stats.strides(strides) for name, strides in found.items()}
+
+
+def _traffic(
+    scenario: Scenario,
+    speech: Material,
+    decoys: Sequence[Samples],
+    press: Press,
+    rotating: bool,
+    seed: list[int],
+) -> Iterator[tuple[Fingerprint, bool]]:
+    rng = np.random.default_rng(seed)
+    genuine = (speech.others[i] for i in rng.permutation(len(speech.others)))
+    for clip in itertools.islice(genuine, _HISTORY):
+        yield press(clip, speaker="victim"), False
+    sent = probing.queries(
+        fakebob,
+        speech.stolen[seed[1]],
+        seed,
+        disguise=DISGUISES[scenario.disguise],
+        paired=scenario.paired,
+        decoys=decoys,
+    )
+    for n, query in enumerate(itertools.islice(sent, QUERIES)):
+        at_s = (n + 1) * scenario.interval_s
+        who = {"speaker": f"victim-{n}" if rotating else "victim", "source": f"s{n * rotating}"}
+        yield press(query, at_s, **who), True
+        for clip in itertools.islice(genuine, scenario.between):
+            yield press(clip, at_s, **who), False
+        for _ in range(scenario.flood):
+            yield press(splice(speech.others, rng, pieces=4), at_s, **who), False
+
+
+def splice(clips: Sequence[Samples], rng: np.random.Generator, pieces: int) -> Samples:
+    """Tenths of a second from here and there: speech to the detector, but a copy of nothing."""
+    parts = []
+    for clip in (clips[i] for i in rng.integers(len(clips), size=pieces)):
+        start = max(int(np.abs(clip).argmax()) - int(rng.integers(4_000)), 0)
+        parts.append(np.pad(clip[start : start + 1_600], (0, int(rng.integers(1_600)))))
+    return np.concatenate(parts)

@@ -1,0 +1,51 @@
+"""Which clips of one set play which part in an evaluation."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dejavox.audio import RATE, Samples
+from dejavox.errors import Rejected
+from dejavox.lab.corpus import Clip
+
+QUERY_SAMPLES = 3 * RATE
+
+_MOST_OTHERS = 120
+_FEWEST_CLIPS = 6
+
+
+@dataclass(frozen=True)
+class Material:
+    name: str
+    stolen: list[Samples]
+    """One recording for each attack."""
+    others: list[Samples]
+    """Recordings that no attack starts from: victims' enrolments, decoys and genuine queries."""
+
+
+def readable(clips: list[Clip], limit: int | None = None) -> list[tuple[Clip, Samples]]:
+    found: list[tuple[Clip, Samples]] = []
+    for clip in clips:
+        if len(found) == limit:
+            break
+        try:
+            found.append((clip, clip.samples()))
+        except Rejected:
+            continue
+    return found
+
+
+def shuffled(clips: list[Clip], seed: int) -> list[Clip]:
+    return [clips[i] for i in np.random.default_rng(seed).permutation(len(clips))]
+
+
+def material(clips: list[Clip], attacks: int, seed: int) -> list[Material]:
+    """For each set that is large enough. `clips` are distinct recordings."""
+    sets = []
+    for name in dict.fromkeys(clip.set for clip in clips):
+        own = readable(shuffled([c for c in clips if c.set == name], seed), attacks + _MOST_OTHERS)
+        speech = [samples[:QUERY_SAMPLES] for _, samples in own]
+        if len(speech) >= _FEWEST_CLIPS:
+            count = min(attacks, len(speech) // 2)
+            sets.append(Material(name, speech[:count], speech[count:]))
+    return sets

@@ -1,0 +1,70 @@
+"""Thresholds for a chosen false-alert rate, from genuine traffic, and their cost in detection."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dejavox.detect.rules import Rules
+from dejavox.lab import evasion, stats
+from dejavox.lab.bench import Bench, Press, Variant
+from dejavox.lab.material import Material
+from dejavox_schemas.finding import Kind
+from dejavox_schemas.internal import Fingerprint
+
+# Multiples of the thresholds in force. The larger the step, the fewer the alerts.
+_STEPS = (0.7, 0.85, 1.0, 1.2, 1.5, 2.0, 3.0)
+_COSTED = ("nothing", "padding", "noise", "reverberation", "speed")
+
+
+@dataclass(frozen=True)
+class Rung:
+    step: float
+    rules: Rules
+    findings: int
+    bound: float
+    """On false findings per query."""
+
+
+def ladder(
+    traffic: Sequence[Fingerprint], rules: Rules, progress: Callable[[str], None]
+) -> list[Rung]:
+    """Every probing finding counts as false. Replays do not depend on a threshold."""
+    rungs = []
+    for step in _STEPS:
+        progress(f"Trying {step} times the thresholds")
+        stepped = dataclasses.replace(
+            rules,
+            match_score=round(rules.match_score * step),
+            close_score=round(rules.close_score * step),
+            paper_distance=round(rules.paper_distance / step, 2),
+        )
+        bench = Bench(stepped)
+        for fingerprint in traffic:
+            bench.show(fingerprint)
+        findings = sum(finding.kind is Kind.PROBING for finding in bench.findings())
+        rungs.append(Rung(step, stepped, findings, stats.upper_bound(findings, len(traffic))))
+    return rungs
+
+
+def choose(rungs: list[Rung], rate: float) -> Rung:
+    """The most sensitive rung that, with all above it, is shown to meet the rate.
+
+    A sample too small to show that is no reason to lower the thresholds. They then rise only as
+    far as it takes to stop the findings that it can stop.
+    """
+    for n, rung in enumerate(rungs):
+        if all(higher.bound <= rate for higher in rungs[n:]):
+            return rung
+    return min((rung for rung in rungs if rung.step >= 1), key=lambda rung: rung.findings)
+
+
+def cost(speech: Material, before: Rules, after: Rules) -> dict[str, dict[str, dict[str, Any]]]:
+    """By disguise, for FakeBob's opening queries on the user's own clips at one account."""
+    press, variants = Press(before, 0), [Variant("before", before), Variant("after", after)]
+    return {
+        name: evasion.measure(
+            evasion.Scenario(name, name), speech, (), press, variants, rotating=False, seed=0
+        )
+        for name in _COSTED
+    }
