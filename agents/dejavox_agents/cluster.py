@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from dejavox.detect import cluster as stage
-from dejavox.detect import hashing
 from dejavox_schemas.internal import Match, Posting, Tick
 from dejavox_streams import metrics
 from dejavox_streams.delivery import Batch
@@ -20,16 +19,16 @@ def attach(worker: Worker, folder: Path) -> None:
         partition = buckets.partitions[batch.tp.partition]
         matches: list[Match] = []
         for now_ms, message in messages(batch):
+            partition.step(now_ms)
             if isinstance(message, Posting):
-                result = stage.cluster(message, partition.step(now_ms), rules)
+                result = stage.cluster(message, partition.table, rules)
                 matches += result.matches
                 if result.evicted:
                     metrics.EVICTIONS.inc(result.evicted)
             else:
                 partition.expire(now_ms)
-        tenants = worker.deployment.campaign_partitions
         await worker.route(
-            topics.matches, ((hashing.number(m.new.tenant) % tenants, m) for m in matches)
+            topics.matches, ((worker.partition_of(m.new.tenant), m) for m in matches)
         )
 
     @worker.timer

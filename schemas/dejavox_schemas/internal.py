@@ -81,15 +81,6 @@ class Posting(Struct, frozen=True, array_like=True, tag=0):
     """A signature in `default`, log FBANK in `paper`. Empty for an unscorable query."""
 
 
-class Fingerprint(Struct, frozen=True):
-    """What the first stage makes of one record."""
-
-    id: str
-    outcome: Literal["scored", "unscorable", "rejected", "filtered"]
-    postings: list[Posting]
-    reason: str | None = None
-
-
 class Link(IntEnum):
     SIMILAR = 0
     RETRY = 1
@@ -117,7 +108,33 @@ class Tick(Struct, frozen=True, array_like=True, tag=2):
     """Queries at the sender since its last tick, for the heartbeat."""
 
 
-Message = Posting | Match | Tick
+class Inspection(Struct, frozen=True, array_like=True, tag=3):
+    """FraudWhistler's answer on one query."""
+
+    sighting: Sighting
+    outcome: Literal["passed", "flagged", "unknown speaker", "unchecked"]
+    reason: str
+    false_flag_rate: float
+
+    @property
+    def why_unchecked(self) -> str | None:
+        if self.outcome in ("passed", "flagged"):
+            return None
+        cause = "unknown speaker" if self.outcome == "unknown speaker" else self.reason
+        return f"not checked for a one-shot attack: {cause}"
+
+
+class Fingerprint(Struct, frozen=True):
+    """What the first stage makes of one record."""
+
+    id: str
+    outcome: Literal["scored", "unscorable", "rejected", "filtered"]
+    postings: list[Posting]
+    reason: str | None = None
+    inspection: Inspection | None = None
+
+
+Message = Posting | Match | Tick | Inspection
 
 _decoder = msgspec.msgpack.Decoder(list[Message])
 

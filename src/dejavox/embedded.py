@@ -1,10 +1,12 @@
 """The cluster and campaign stages in one process, with no broker between them."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import msgspec
 
-from dejavox.detect import campaign
+from dejavox.allowlist import AllowList
+from dejavox.detect.campaign import Campaigns
 from dejavox.detect.cluster import cluster
 from dejavox.detect.rules import Rules
 from dejavox.state.memory import MemoryStore
@@ -23,54 +25,62 @@ class Embedded:
     """`publish` gets each finding before the state that says so is committed."""
 
     def __init__(
-        self, rules: Rules, publish: Callable[[Finding], None], store: RocksStore | None = None
+        self,
+        rules: Rules,
+        publish: Callable[[Finding], None],
+        store: RocksStore | None = None,
+        allow: str | None = None,
     ) -> None:
         self._rules, self._publish, self._rocks = rules, publish, store
         # Both stages share one table, so that a query's writes are committed as one.
         self._table = Table(store or MemoryStore(), rules.keep_ms)
+        self._allow_list = AllowList(allow)
         self._unpublished: list[Finding] = []
-        self._ticked_ms = 0
-        self._queries_since_tick = 0
+        self._ticked_ms = self._queries_since_tick = 0
+        self.allowed: Counter[str] = Counter()
+        """How many queries each entry of the allow-list has spared."""
 
     def check(self, fingerprint: Fingerprint, now_ms: int) -> Verdict:
         """The verdict on one query, as known at this moment."""
-        table, rules = self._table, self._rules
         self.tick(now_ms)
         self._queries_since_tick += 1
-        results = [cluster(posting, table, rules) for posting in fingerprint.postings]
+        results = [cluster(posting, self._table, self._rules) for posting in fingerprint.postings]
         matches = [match for result in results for match in result.matches]
         own = {match.new.take: match.new for match in matches}.values()
-        redelivered = any(result.redelivered for result in results) or any(
-            campaign.standing(seen, table) for seen in own
-        )
+        stage, inspection = self._campaigns(), fingerprint.inspection
+        redelivered = any(result.redelivered for result in results) or any(map(stage.standing, own))
         for match in matches:
-            self._unpublished += campaign.join(match, table, rules).findings
-        self._commit()
+            stage.join(match)
+        joined = len(stage.out.flagged)
+        if inspection and not inspection.why_unchecked:
+            stage.inspect(inspection)
+        self._commit(stage)
 
         if fingerprint.outcome in ("rejected", "unscorable"):
             return Verdict(fingerprint.id, fingerprint.outcome, reason=fingerprint.reason)
         if redelivered:
             return Verdict(fingerprint.id, "duplicate", reason="this query was seen before")
-        standings = (campaign.standing(seen, table) for seen in own)
-        return next(filter(None, standings), Verdict(fingerprint.id, "clear"))
+        for verdict in (*map(stage.standing, own), *stage.out.flagged[joined:]):
+            if verdict and verdict.campaign:
+                return verdict
+        return Verdict(fingerprint.id, "clear", reason=inspection and inspection.why_unchecked)
 
     def is_flagged(self, fingerprint: Fingerprint) -> bool:
         """As known now: a campaign's first members are flagged only once it opens."""
-        for posting in fingerprint.postings[:1]:
-            seen = posting.sighting
-            for take in (seen.take, seen.member):
-                verdict = campaign.standing(msgspec.structs.replace(seen, take=take), self._table)
-                if verdict and verdict.campaign:
-                    return True
-        return False
+        verdicts = (
+            self._campaigns().standing(msgspec.structs.replace(posting.sighting, take=take))
+            for posting in fingerprint.postings[:1]
+            for take in (posting.sighting.take, posting.sighting.member)
+        )
+        return any(verdict and verdict.campaign for verdict in verdicts)
 
     def tick(self, now_ms: int) -> None:
         """Close silent findings and remove expired rows."""
         self._table.now_ms = now_ms
         if abs(now_ms - self._ticked_ms) < _TICK_MS:
             return
-        self._unpublished += campaign.close_silent(self._table, self._rules)
-        self._commit()
+        self._allow_list.refresh()
+        self._close()
         # A run that opens old state may be a short one, so its first sweep leaves nothing behind.
         limit = 10_000 + _SWEPT_PER_QUERY * self._queries_since_tick
         while self._table.store.sweep(now_ms, limit) == limit and not self._ticked_ms:
@@ -82,12 +92,20 @@ class Embedded:
     def finish(self, now_ms: int) -> None:
         """With no state to continue from, every open finding closes."""
         self.tick(now_ms)
-        if self._rocks is None:
-            self._unpublished += campaign.close_silent(self._table, self._rules, everything=True)
-        self._commit()
+        self._close(everything=self._rocks is None)
 
-    def _commit(self) -> None:
+    def _campaigns(self) -> Campaigns:
+        return Campaigns(self._table, self._rules, self._allow_list.entries)
+
+    def _close(self, *, everything: bool = False) -> None:
+        stage = self._campaigns()
+        stage.close(everything=everything)
+        self._commit(stage)
+
+    def _commit(self, stage: Campaigns) -> None:
         """If `publish` raises, the finding and the writes wait for the next call."""
+        self.allowed.update(stage.out.allowed)
+        self._unpublished += stage.out.findings
         while self._unpublished:
             self._publish(self._unpublished[0])
             del self._unpublished[0]

@@ -2,10 +2,12 @@
 
 import multiprocessing
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from dejavox import limits
+from dejavox.audio import Samples
 from dejavox.errors import DejavoxError, Rejected
 from dejavox.ingest.records import Reader, Record
 from dejavox.settings import Settings
@@ -15,8 +17,9 @@ from dejavox_schemas.internal import Fingerprint
 class Intake:
     """One child process. Use it from one thread at a time."""
 
-    def __init__(self, settings: Settings, secret: bytes) -> None:
-        self._arguments = (settings, secret)
+    def __init__(self, settings: Settings, secret: bytes, *, inspect: bool = False) -> None:
+        """With `inspect`, the child also puts queries to FraudWhistler."""
+        self._arguments = (settings, secret, inspect)
         self._ready = False
         self._start()
 
@@ -74,32 +77,44 @@ def name_of(record: Record) -> str:
     return record.position.topic if record.is_audio_file else str(record.position)
 
 
-def _serve(pipe: Connection, settings: Settings, secret: bytes) -> None:
+def _serve(pipe: Connection, settings: Settings, secret: bytes, inspect: bool) -> None:
     """Runs until the parent closes the pipe, or dies."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with suppress(EOFError, ConnectionError):
+        try:
+            handle = _handler(settings, secret, inspect)
+            pipe.send([])
+            while True:
+                pipe.send(handle(pipe.recv()))
+        except DejavoxError as error:
+            pipe.send(error)
+
+
+def _handler(
+    settings: Settings, secret: bytes, inspect: bool
+) -> Callable[[list[Record]], list[Fingerprint]]:
+    """The imports are here so that only the child pays for them."""
     from dejavox.detect.fingerprint import Fingerprinter
 
-    def fingerprint(record: Record) -> Fingerprint:
+    reader, fingerprinter = Reader(settings), Fingerprinter(settings.rules, secret)
+    fingerprinter.warm_up()
+
+    def examine(record: Record) -> tuple[Fingerprint, Samples | None]:
         signal.setitimer(signal.ITIMER_PROF, limits.MAX_CPU_SECONDS)  # Ends this process.
         try:
             query = reader.read(record)
             if query is None:
-                return Fingerprint(name_of(record), "filtered", [])
-            return fingerprinter(query, record.position, record.received_ms)
+                return Fingerprint(name_of(record), "filtered", []), None
+            return fingerprinter.examine(query, record.position, record.received_ms)
         except Rejected as error:
             query_id = (error.query_id or name_of(record))[: limits.MAX_ID_CHARS]
-            return Fingerprint(query_id, "rejected", [], str(error))
+            return Fingerprint(query_id, "rejected", [], str(error)), None
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
 
-    try:
-        try:
-            reader, fingerprinter = Reader(settings), Fingerprinter(settings.rules, secret)
-            fingerprinter.warm_up()
-            pipe.send([])
-            while True:
-                pipe.send([fingerprint(record) for record in pipe.recv()])
-        except DejavoxError as error:
-            pipe.send(error)
-    except (EOFError, ConnectionError):
-        return
+    if not inspect:
+        return lambda records: [examine(record)[0] for record in records]
+    from dejavox.inspection import Inspector
+
+    inspector = Inspector(settings, secret)
+    return lambda records: inspector([examine(record) for record in records])

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 from dejavox.ingest.records import Record
 from dejavox.intake import Intake
@@ -21,9 +22,9 @@ _BYTES_PER_CHILD = 16 * 2**20
 
 class ParallelIntake:
     def __init__(self, settings: Settings, secret: bytes, jobs: int | None = None) -> None:
-        self._arguments = (settings, secret)
+        self._new_child = partial(Intake, settings, secret, inspect=bool(settings.model))
         self._jobs = jobs or min(usable_cores(), _MOST_CHILDREN)
-        self._children = [Intake(settings, secret)]
+        self._children = [self._new_child()]
         self._idle: queue.SimpleQueue[Intake] = queue.SimpleQueue()
         self._idle.put(self._children[0])
         self._threads = ThreadPoolExecutor(self._jobs)
@@ -37,7 +38,7 @@ class ParallelIntake:
             if batch:
                 read += sum(len(record.value) for record in batch)
                 if len(self._children) < min(self._jobs, 1 + read // _BYTES_PER_CHILD):
-                    self._children.append(Intake(*self._arguments))
+                    self._children.append(self._new_child())
                     self._idle.put(self._children[-1])
                 running.append(self._threads.submit(self._fingerprint, batch))
             if not batch or len(running) > 2 * len(self._children):

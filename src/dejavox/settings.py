@@ -38,6 +38,18 @@ class Settings(Struct, frozen=True, kw_only=True):
     paper_distance: Annotated[float, _about("`paper`'s FastDTW threshold", gt=0)] = (
         Rules.paper_distance
     )
+    allow: Annotated[str | None, _about("A TOML file of monitors and prompts to spare")] = None
+
+    # One-shot attacks.
+    model: Annotated[
+        str | None, _about("resemblyzer, ecapa, an ONNX file, module:function, or a URL")
+    ] = None
+    model_token: Annotated[str | None, _about("For the scoring service", secret=True)] = None
+    calibration: Annotated[str | None, _about("The file that `dejavox calibrate` wrote")] = None
+    enrol: Annotated[str | None, _about("A folder with a folder of audio for each speaker")] = None
+    role: Annotated[
+        Literal["all", "probing", "distortion"], _about("Which agents this worker runs")
+    ] = "all"
 
     # Records.
     envelope: Annotated[
@@ -128,6 +140,10 @@ class Settings(Struct, frozen=True, kw_only=True):
             raise ValueError("heartbeat must be 1s or more")
         if self.close_score > self.match_score:
             raise ValueError("close_score must not be above match_score")
+        if bool(self.model) != bool(self.calibration):
+            raise ValueError("model and calibration go together")
+        if not self.model and (self.enrol or self.role == "distortion"):
+            raise ValueError("enrol, and the distortion role, need a model")
         if self.envelope == "avro" and not self.registry:
             raise ValueError("the avro envelope needs a registry")
         if self.sasl and not (self.sasl_user and self.sasl_password):

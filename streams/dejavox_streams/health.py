@@ -17,13 +17,11 @@ class Health:
     STALLED_AFTER_S = 60
 
     def __init__(self) -> None:
-        self.ready = False
+        self.ready = self.has_been_ready = False
         self.progressed()
-        metrics.READY.set_function(lambda: self.ready)
 
     def progressed(self) -> None:
         self._progressed_at = time.monotonic()
-        metrics.PROGRESS.set_to_current_time()
 
     @property
     def quiet_s(self) -> float:
@@ -35,6 +33,8 @@ class Health:
 
     def serve(self, listen: str) -> None:
         """With a port alone, on loopback."""
+        metrics.READY.set_function(lambda: self.ready)
+        metrics.PROGRESS.set_function(lambda: time.time() - self.quiet_s)
         host, _, port = listen.rpartition(":")
         host, health = host.strip("[]") or "127.0.0.1", self
 

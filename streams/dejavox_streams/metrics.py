@@ -7,6 +7,8 @@ from prometheus_client import Counter, Gauge, Histogram
 RECORDS = Counter("dejavox_records", "Records read from the queries topic", ["outcome"])
 ALERTS = Counter("dejavox_alerts", "Alerts sent", ["kind", "severity"])
 FLAGGED = Counter("dejavox_flagged", "Queries flagged", ["verdict"])
+ALLOWED = Counter("dejavox_allowed", "Queries spared by the allow-list", ["entry"])
+DISTORTION_CHECKS = Counter("dejavox_distortion_checks", "Queries put to the model", ["outcome"])
 EVICTIONS = Counter("dejavox_evictions", "Postings that a full bucket gave up within the window")
 FAILED_SENDS = Counter("dejavox_failed_sends", "Records that the broker did not take")
 RESTARTS = Counter("dejavox_restarts", "Times the worker started again from its last commit")

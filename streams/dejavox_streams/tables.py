@@ -38,12 +38,11 @@ class Partition:
         self._rules = rules
         self._steps = 0
 
-    def step(self, now_ms: int) -> Table:
-        """The table, for a stage to handle one message with."""
+    def step(self, now_ms: int) -> None:
+        """Call before a stage handles each message."""
         self.seal(_CHANGELOG_RECORD_BYTES)
         self._steps += 1
         self.table.now_ms = now_ms
-        return self.table
 
     def seal(self, over_bytes: int = 0) -> None:
         if writes := self.table.seal(over_bytes):

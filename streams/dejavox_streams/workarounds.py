@@ -21,7 +21,11 @@ from dejavox_streams.delivery import Batch, Progress, abandon
 
 class App(faust.App):
     def __init__(
-        self, group: str, settings: Settings, checkpoint: Callable[[], Awaitable[None]]
+        self,
+        group: str,
+        settings: Settings,
+        checkpoint: Callable[[], Awaitable[None]],
+        batch_records: int | None,
     ) -> None:
         super().__init__(
             group,
@@ -33,6 +37,7 @@ class App(faust.App):
             recovery_consistency_check=False,
             stream_recovery_delay=0,
             stream_buffer_maxsize=2,  # Counts batches, of up to a megabyte or one record each.
+            broker_max_poll_records=batch_records,
             broker_commit_interval=1.0,
             broker_request_timeout=connection.REQUEST_TIMEOUT_S,
         )
@@ -113,6 +118,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
             isolation_level="read_committed",  # Faust reads aborted records.
             fetch_max_wait_ms=50,  # Faust's 1,500 leaves a worker idle two thirds of the time.
             fetch_max_bytes=8 * 2**20,
+            max_poll_records=self.app.conf.broker_max_poll_records,
             max_poll_interval_ms=1_000_000,
             session_timeout_ms=10_000,  # Faust's default is a blind minute after a crash.
             heartbeat_interval_ms=1_000,

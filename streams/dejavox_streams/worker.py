@@ -12,11 +12,12 @@ from typing import Any
 from faust.types import TP
 
 from dejavox.deployment import Deployment
+from dejavox.detect import hashing
 from dejavox.settings import Settings
 from dejavox_schemas import internal
 from dejavox_schemas.internal import Message
 from dejavox_streams import metrics
-from dejavox_streams.delivery import Batch, Interrupted, Outbox, abandon, leave_within
+from dejavox_streams.delivery import Batch, Interrupted, Outbox, abandon
 from dejavox_streams.health import Health
 from dejavox_streams.tables import PartitionedStore, RocksTable
 from dejavox_streams.topics import Topics
@@ -27,18 +28,22 @@ log = logging.getLogger("dejavox")
 Handler = Callable[[Batch], Awaitable[None]]
 
 _RECORD_BYTES = 512 * 2**10
-_STOP_WITHIN_S = 8
 _LONGEST_TICK_S = 10
 
 
 class Worker:
     def __init__(
-        self, group: str, settings: Settings, deployment: Deployment, health: Health
+        self,
+        group: str,
+        settings: Settings,
+        deployment: Deployment,
+        health: Health,
+        batch_records: int | None = None,
     ) -> None:
         self.settings, self.deployment, self.health = settings, deployment, health
         self.topics = Topics(settings)
         self.tick_s = min(settings.rules.grace_ms / 2000, _LONGEST_TICK_S)
-        self._app = App(group, settings, self._checkpoint)
+        self._app = App(group, settings, self._checkpoint, batch_records)
         self._stores: list[PartitionedStore] = []
         self._stages: dict[str, str] = {}
         self._timers: list[Callable[[], Awaitable[None]]] = []
@@ -83,6 +88,10 @@ class Worker:
     def owned(self, topic: str) -> list[int]:
         return [tp.partition for tp in self._consumer.assignment() if tp.topic == topic]
 
+    def partition_of(self, tenant: str) -> int:
+        """In the matches topic."""
+        return hashing.number(tenant) % self.deployment.campaign_partitions
+
     @cached_property
     def outbox(self) -> Outbox:
         assert isinstance(self._app.producer, Producer)
@@ -103,7 +112,6 @@ class Worker:
         watching = asyncio.create_task(self._watch(starting))
         watching.add_done_callback(lambda task: task.cancelled() or abandon(task.exception()))  # type: ignore[arg-type]
         await stop.wait()
-        leave_within(_STOP_WITHIN_S)
         watching.cancel()
         self.health.ready = False
         await self._app.stop()
@@ -161,7 +169,8 @@ class Worker:
             if self.health.ready != self._consumer.inputs_open:
                 self.health.ready = self._consumer.inputs_open
                 self._announce()
-            if self._in_hand or (self.health.ready and not self._consumer.assignment()):
+            # Ticks keep a worker with state moving. One with none may simply be idle.
+            if self._in_hand or (self.health.ready and not any(s.partitions for s in self._stores)):
                 self.health.progressed()
             if quiet != (self.health.quiet_s > 2 * _LONGEST_TICK_S):
                 quiet = not quiet
@@ -178,6 +187,7 @@ class Worker:
         if not self.health.ready:
             log.info("Rebalancing.")
             return
+        self.health.has_been_ready = True
         held = ", ".join(
             f"{stage} {len(self.owned(topic))}" for topic, stage in self._stages.items()
         )

@@ -19,6 +19,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         *config.RECORDS,
         *config.ALERTS,
         "heartbeat",
+        "allow",
+        *("model", "calibration", "enrol", "model_token", "role"),
     )
 
 

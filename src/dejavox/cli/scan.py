@@ -27,7 +27,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="- is standard input")
     parser.add_argument("--verdicts", metavar="FILE", help="write a JSON line for each query")
     parser.add_argument("--jobs", type=int, help="decoding processes [one for each core]")
-    config.add_flags(parser, "state", *config.DETECTION, *config.RECORDS, *config.ALERTS)
+    config.add_flags(
+        parser,
+        "state",
+        "allow",
+        *config.DETECTION,
+        "model",
+        "calibration",
+        "enrol",
+        "model_token",
+        *config.RECORDS,
+        *config.ALERTS,
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -35,6 +46,7 @@ def run(options: argparse.Namespace) -> int:
     if options.jobs is not None and options.jobs < 1:
         raise DejavoxError("--jobs must be 1 or more.")
     outcomes: Counter[str] = Counter()
+    unchecked: Counter[str] = Counter()
     findings: set[str] = set()
     started, progress = time.monotonic(), Progress()
     with ExitStack() as stack:
@@ -57,13 +69,15 @@ def run(options: argparse.Namespace) -> int:
 
         from dejavox.embedded import Embedded  # Slow: it loads while the first child does.
 
-        stages = Embedded(settings.rules, publish, store)
+        stages = Embedded(settings.rules, publish, store, settings.allow)
         for fingerprint in intake(inputs):
             if fingerprint.outcome == "filtered":
                 outcomes["filtered out"] += 1
                 continue
             verdict = stages.check(fingerprint, now_ms())
             outcomes[verdict.verdict] += 1
+            if fingerprint.inspection and fingerprint.inspection.why_unchecked:
+                unchecked[fingerprint.inspection.why_unchecked] += 1
             if verdicts:
                 verdicts.write(json_line(verdict) + b"\n")
             if verdict.verdict == "rejected" and outcomes["rejected"] <= _REJECTIONS_SHOWN:
@@ -75,6 +89,10 @@ def run(options: argparse.Namespace) -> int:
     say(f"{outcomes.total():,} records in {time.monotonic() - started:.1f} s: {counts or 'none'}.")
     if inputs.skipped:
         say(f"Skipped {inputs.skipped:,} files that are named as neither audio nor JSON Lines.")
+    for why, count in unchecked.items():
+        say(f"{count:,} {why}.")
+    for name, count in stages.allowed.items():
+        say(f"{count:,} spared by the allow-list entry {name}.")
     flagged = outcomes["suspect"] + outcomes["adversarial"]
     say(f"Findings opened or changed: {len(findings):,}.")
     if outcomes.total() == outcomes["rejected"] > 0:

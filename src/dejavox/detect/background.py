@@ -4,13 +4,15 @@ A match is stripped of the prompts that are known, and must still hold without t
 two speakers then share is a minor part of both clips, that part may be a prompt not yet known.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
 from dejavox.detect import hashing, signature
+from dejavox.detect.allowed import Entry
 from dejavox.detect.fbank import FRAMES_PER_SECOND
 from dejavox.detect.rules import Rules
 from dejavox.detect.screen import Alignment, align
@@ -47,29 +49,32 @@ class Prompt(Struct, array_like=True):
 class Review:
     stands: bool
     """The queries are copies of each other, prompts aside."""
-    prompts: list[Prompt]
-    """Known prompts that both hold."""
+    prompts: list[Prompt] = field(default_factory=list)
+    """Prompts that both hold, of those that have been learnt."""
+    allowed: Entry | None = None
+    """Allowed audio that both hold."""
 
 
+_Sound = TypeVar("_Sound", Prompt, Entry)
 _decoder = msgspec.msgpack.Decoder(Prompt)
 
 
-def review(match: Match, table: Table, rules: Rules) -> Review:
+def review(match: Match, table: Table, rules: Rules, allowed_audio: list[Entry]) -> Review:
+    new, old, entries = _strip(match.new_frames, match.old_frames, allowed_audio, rules)
+    allowed = entries[0] if entries else None
+    if allowed and align(new, old).score < rules.match_score:
+        return Review(False, [], allowed)
+
     group = hashing.digest("prompts", match.new.tenant)
     prompts = [_decoder.decode(row) for _, row in sorted(table.rows(group).items())]
-    new, old, heard = match.new_frames, match.old_frames, []
-    for prompt in prompts:
-        if prompt.known and (stripped := _strip(prompt.frames, new, old, rules)):
-            new, old = stripped
-            heard.append(prompt)
-
+    new, old, heard = _strip(new, old, [prompt for prompt in prompts if prompt.known], rules)
     one_speaker = bool(match.new.speaker) and match.new.speaker == match.old.speaker
     if one_speaker and not heard:
-        return Review(True, [])
+        return Review(True)
     alignment = align(new, old)
     if heard and alignment.score < rules.match_score:
-        # A recording does not become safe to probe one account with by being called a prompt.
-        stands = one_speaker and min(map(signature.marked, (new, old))) < _OWN_BANDS / 4
+        # A recording does not become safe to probe one account with by being taken for a prompt.
+        stands = one_speaker and max(map(signature.marked, (new, old))) < _OWN_BANDS / 4
     else:
         stands = one_speaker or not _is_minor(match, new, old, alignment, rules)
         if not stands:
@@ -83,17 +88,35 @@ def review(match: Match, table: Table, rules: Rules) -> Review:
     return Review(stands, [prompt for prompt in heard if prompt.known])
 
 
-def _strip(prompt: bytes, new: bytes, old: bytes, rules: Rules) -> tuple[bytes, bytes] | None:
-    """Both signatures without the prompt, if both hold it."""
-    stripped = []
-    for frames in (new, old):
-        found = align(frames, prompt)
+def explained_by(new: bytes, old: bytes, allowed_audio: list[Entry], rules: Rules) -> Entry | None:
+    """The allowed audio without which two signatures no longer match."""
+    new, old, entries = _strip(new, old, allowed_audio, rules)
+    return entries[0] if entries and align(new, old).score < rules.match_score else None
+
+
+def _strip(
+    new: bytes, old: bytes, sounds: list[_Sound], rules: Rules
+) -> tuple[bytes, bytes, list[_Sound]]:
+    """Both signatures without the sounds that both hold, and which those are."""
+    held = []
+    for sound in sounds:
+        stripped = [_without(frames, sound.frames, rules) for frames in (new, old)]
+        if stripped[0] != new and stripped[1] != old:
+            new, old = stripped
+            held.append(sound)
+    return new, old, held
+
+
+def _without(frames: bytes, sound: bytes, rules: Rules) -> bytes:
+    """Only where it is heard: half of a prompt must not hide what follows it."""
+    for _ in range(_PARTS):
+        found = align(frames, sound)
         if found.score < rules.close_score:
-            return None
-        start = found.new[0] - found.old[0] - _BLUR_FRAMES
-        stop = start + len(prompt) // signature.FRAME_BYTES + 2 * _BLUR_FRAMES
-        stripped.append(signature.blank(frames, start, stop))
-    return stripped[0], stripped[1]
+            break
+        frames = signature.blank(
+            frames, found.new[0] - _BLUR_FRAMES, found.new[-1] + 1 + _BLUR_FRAMES
+        )
+    return frames
 
 
 def _core(alignment: Alignment) -> tuple[int, int]:

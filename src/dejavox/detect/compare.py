@@ -18,7 +18,7 @@ _TIGHT_AGREEMENT = 0.75
 _FASTDTW_CALLS = 6
 _CLUSTERS_JOINED = 3
 # A match is aligned, and passed on, as up to 8 s of each signature.
-_MATCH_FRAMES = 256
+MATCH_FRAMES = 256
 
 
 def copies(row: Row, others: list[Row], kind: KeyKind, rules: Rules) -> list[Match]:
@@ -39,8 +39,8 @@ def copies(row: Row, others: list[Row], kind: KeyKind, rules: Rules) -> list[Mat
     for (score, new_end, old_end), other in sorted(close, key=lambda pair: -pair[0][0]):
         if other.cluster in joined or len(matches) == _CLUSTERS_JOINED:
             continue
-        new = signature.cut(row.frames, new_end - _MATCH_FRAMES // 4, _MATCH_FRAMES)
-        old = signature.cut(other.frames, old_end - _MATCH_FRAMES // 4, _MATCH_FRAMES)
+        new = signature.cut(row.frames, new_end - MATCH_FRAMES // 4, MATCH_FRAMES)
+        old = signature.cut(other.frames, old_end - MATCH_FRAMES // 4, MATCH_FRAMES)
         alignment = align(new, old)
         tight = alignment.agreement >= _TIGHT_AGREEMENT
         if score < rules.match_score and not tight:

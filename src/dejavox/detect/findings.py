@@ -2,12 +2,15 @@
 
 import uuid
 
+import msgspec
+
 from dejavox.detect import hashing, sketch
+from dejavox.detect.allowed import Entry
 from dejavox.detect.ledger import Campaign
 from dejavox.detect.rules import Rules
 from dejavox.detect.tally import Tally
 from dejavox_schemas.finding import Activity, Finding, Kind, Severity
-from dejavox_schemas.public import Verdict
+from dejavox_schemas.public import Outcome, Verdict
 
 
 def announce(campaign: Campaign, rules: Rules, now_ms: int) -> Finding | None:
@@ -26,20 +29,24 @@ def announce(campaign: Campaign, rules: Rules, now_ms: int) -> Finding | None:
     return _finding(campaign, Activity.CREATE, now_ms)
 
 
-def close(campaign: Campaign, now_ms: int, merged_into: str | None = None) -> Finding:
-    return _finding(campaign, Activity.CLOSE, now_ms, merged_into)
+def close(
+    campaign: Campaign, now_ms: int, merged_into: str | None = None, allowed_by: Entry | None = None
+) -> Finding:
+    finding = _finding(campaign, Activity.CLOSE, now_ms)
+    why = f"; the allow-list entry {allowed_by.name} explains it." if allowed_by else "."
+    return msgspec.structs.replace(
+        finding, reason=finding.reason[:-1] + why, merged_into=merged_into
+    )
 
 
 def verdict(campaign: Campaign, query_id: str) -> Verdict:
     assert campaign.announced
     kind, severity, _ = campaign.announced
-    outcome = "adversarial" if severity >= Severity.HIGH else "suspect"
-    return Verdict(query_id, outcome, campaign.uid, _reason(campaign.tally, kind))  # type: ignore[arg-type]
+    outcome: Outcome = "adversarial" if severity >= Severity.HIGH else "suspect"
+    return Verdict(query_id, outcome, campaign.uid, _reason(campaign.tally, kind))
 
 
-def _finding(
-    campaign: Campaign, activity: Activity, now_ms: int, merged_into: str | None = None
-) -> Finding:
+def _finding(campaign: Campaign, activity: Activity, now_ms: int) -> Finding:
     assert campaign.uid
     assert campaign.announced
     tally, (kind, severity, decade) = campaign.tally, campaign.announced
@@ -58,7 +65,6 @@ def _finding(
         accounts=sketch.count(tally.accounts),
         sources=sketch.count(tally.sources),
         members=tally.members,
-        merged_into=merged_into,
     )
 
 
@@ -72,14 +78,20 @@ def _reason(tally: Tally, kind: Kind) -> str:
         return (
             f"{tally.count} queries{at}, most of its recent ones, hold too little speech to check."
         )
+    if kind is Kind.ONE_SHOT:
+        many = "query" if tally.count == 1 else "queries"
+        odds = "more than" if tally.beyond_chance else "no more than"
+        return f"{tally.count} {many}{at} scored unstably under distortion, {odds} chance explains."
     if kind is Kind.REPLAY:
-        accepted = ", and the verifier accepted it" * (tally.severity is Severity.CRITICAL)
+        accepted = ", and the verifier accepted it" * (tally.replay_accepted or tally.broke_through)
         return f"The same recording was sent {tally.count} times{at}{accepted}."
     what = "come in near-identical pairs" if tally.paired else "are altered copies of one recording"
     if tally.broke_through:
         what += ", and the verifier accepted one after rejecting others"
     elif tally.replay_accepted:
         what += ", and the verifier accepted one that was replayed"
+    elif tally.unstable:
+        what += ", and one scored unstably under distortion"
     return f"{tally.count} queries{at} {what}."
 
 

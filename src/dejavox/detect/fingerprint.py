@@ -31,13 +31,21 @@ class Fingerprinter:
 
     def __call__(self, query: Query, position: Position, received_ms: int) -> Fingerprint:
         """`received_ms` stands in for a missing time, and bounds one that is in the future."""
+        return self.examine(query, position, received_ms)[0]
+
+    def examine(
+        self, query: Query, position: Position, received_ms: int
+    ) -> tuple[Fingerprint, Samples | None]:
+        """The fingerprint and, if the query holds speech, its samples, for FraudWhistler."""
         query_id = query.id or str(position)
         try:
             check_fields(query)
             time_ms = received_ms if query.time is None else min(epoch_ms(query.time), received_ms)
             samples = decode_query(query, self._rules.channel)
         except Rejected as error:
-            return Fingerprint(str(query_id)[: limits.MAX_ID_CHARS], "rejected", [], str(error))
+            return Fingerprint(
+                str(query_id)[: limits.MAX_ID_CHARS], "rejected", [], str(error)
+            ), None
 
         log_fbank, telephone = fbank(samples)
         speech = harmonics.speech(telephone) if len(log_fbank) else None
@@ -67,8 +75,8 @@ class Fingerprinter:
         postings = [Posting(key, kind, sighting, frames) for key, (kind, frames) in filings.items()]
         if speech is None:
             reason = "silence, a steady tone or noise, or too little speech"
-            return Fingerprint(query_id, "unscorable", postings, reason)
-        return Fingerprint(query_id, "scored", postings)
+            return Fingerprint(query_id, "unscorable", postings, reason), None
+        return Fingerprint(query_id, "scored", postings), samples
 
     def warm_up(self) -> None:
         """Run the compiled loops once, so that no query waits for the compiler."""

@@ -1,5 +1,7 @@
 """The campaign stage's rows: which campaign each take is in, the campaigns, and their deadlines."""
 
+from typing import Literal
+
 import msgspec
 from msgspec import Struct
 
@@ -12,7 +14,11 @@ from dejavox_schemas.internal import Sighting
 _CAMPAIGNS = hashing.digest("campaigns")
 _TAKES = hashing.digest("takes")
 _OPEN = hashing.digest("open")
+_EXAMPLES = hashing.digest("examples")
+_MARKS = hashing.digest("marks")
 _MEMBERS_PER_TAKE = 16
+
+Mark = Literal["unstable", "spared"]
 
 
 class Campaign(Struct, array_like=True):
@@ -20,8 +26,8 @@ class Campaign(Struct, array_like=True):
 
     id: int
     tally: Tally
-    waiting: list[tuple[int, str]]
-    """Members, and their ids, that have had no verdict yet."""
+    waiting: list[str]
+    """The ids of members that have had no verdict yet."""
     uid: str | None = None
     opened_ms: int = 0
     announced: tuple[Kind, Severity, int] | None = None
@@ -71,8 +77,27 @@ class Ledger:
         slot = campaign.id.to_bytes(8)
         alias = msgspec.msgpack.encode(merged_into.id) if merged_into else None
         self.table.put(_CAMPAIGNS, slot, alias)
+        self.table.put(_EXAMPLES, slot, None)
         if campaign.uid:
             self.table.put(_OPEN, slot, None)
+
+    def keep_example(self, campaign: Campaign, new: bytes, old: bytes) -> None:
+        """The latest match's signatures, by which audio that is allowed later can explain it."""
+        self.table.put(_EXAMPLES, campaign.id.to_bytes(8), msgspec.msgpack.encode((new, old)))
+
+    def example(self, campaign: Campaign) -> tuple[bytes, bytes] | None:
+        stored = self.table.get(_EXAMPLES, campaign.id.to_bytes(8))
+        return msgspec.msgpack.decode(stored, type=tuple[bytes, bytes]) if stored else None
+
+    def mark(self, what: Mark, seen: Sighting) -> bool:
+        """False if the query had that mark already."""
+        if self.has_mark(what, seen):
+            return False
+        self.table.put(_MARKS, hashing.digest(what, seen.member), b"1")
+        return True
+
+    def has_mark(self, what: Mark, seen: Sighting) -> bool:
+        return self.table.get(_MARKS, hashing.digest(what, seen.member)) is not None
 
     def open_since(self) -> dict[int, int]:
         """For each campaign with an open finding, when it last grew."""

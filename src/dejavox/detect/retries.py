@@ -2,7 +2,9 @@
 
 import msgspec
 
+from dejavox.detect import signature
 from dejavox.detect.bucket import Row
+from dejavox.detect.compare import MATCH_FRAMES
 from dejavox_schemas.internal import Link, Match, Sighting
 
 _RETRY_MS = 5 * 60_000
@@ -34,7 +36,8 @@ def settle(row: Row, others: list[Row]) -> tuple[list[Match], list[Row]]:
         row.sighting = new = msgspec.structs.replace(new, take=new.member)
     elif own:
         old = msgspec.structs.replace(old, take=old.member)
-    return [Match(Link.REPLAY, new, old)], rest
+    frames = signature.cut(row.frames, new.length // 2, MATCH_FRAMES)
+    return [Match(Link.REPLAY, new, old, frames, frames)], rest
 
 
 def _same_audio(a: Sighting, b: Sighting) -> bool:

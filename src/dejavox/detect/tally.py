@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from dejavox.addresses import address
 from dejavox.detect import hashing, sketch
 from dejavox.detect.rules import CONFIRMED_ABOVE, Rules
 from dejavox_schemas.finding import Kind, Member, Severity
@@ -27,8 +28,12 @@ class Tally(Struct, array_like=True):
     replay_accepted: bool = False
     paired: bool = False
     notice: Kind | None = None
-    """Set where this is no attack, but something that the detector wants known."""
+    """Set for a finding that is not made of copies."""
     detail: str = ""
+    unstable: bool = False
+    """FraudWhistler has flagged a member."""
+    beyond_chance: bool = False
+    """Of a one-shot finding: false alarms would not explain so many flags."""
 
     @classmethod
     def of(cls, seen: Sighting) -> "Tally":
@@ -38,7 +43,7 @@ class Tally(Struct, array_like=True):
             last_ms=seen.time_ms,
             takes=[seen.take],
             accounts=[hashing.number(seen.speaker)] if seen.speaker else [],
-            sources=[hashing.number(seen.source)] if seen.source else [],
+            sources=[_source_hash(seen.source)] if seen.source else [],
             digests=[seen.digest],
             members=[Member(seen.time_ms, seen.id, seen.speaker, seen.source, seen.position)],
             first_rejected=seen.order if seen.accepted is False else None,
@@ -61,10 +66,17 @@ class Tally(Struct, array_like=True):
         self.replayed |= other.replayed
         self.replay_accepted |= other.replay_accepted
         self.paired |= other.paired
+        self.unstable |= other.unstable
 
     @property
     def count(self) -> int:
         return sketch.count(self.takes)
+
+    @property
+    def lists_every_sender(self) -> bool:
+        accounts = {hashing.number(member.speaker) for member in self.members}
+        sources = {_source_hash(member.source) for member in self.members}
+        return accounts.issuperset(self.accounts) and sources.issuperset(self.sources)
 
     @property
     def broke_through(self) -> bool:
@@ -83,7 +95,12 @@ class Tally(Struct, array_like=True):
     @property
     def severity(self) -> Severity:
         if self.notice:
-            return Severity.LOW
+            return Severity.MEDIUM if self.beyond_chance else Severity.LOW
         if self.replay_accepted or self.broke_through:
             return Severity.CRITICAL
-        return Severity.HIGH if self.count > CONFIRMED_ABOVE else Severity.MEDIUM
+        return Severity(Severity.MEDIUM + (self.count > CONFIRMED_ABOVE) + self.unstable)
+
+
+def _source_hash(source: str) -> int:
+    """An address is one source whatever its port."""
+    return hashing.number(address(source)[0] or source)
