@@ -8,6 +8,8 @@ MAX_RATE_HZ = 192_000
 MAX_CHANNELS = 8
 # Decoded, over all channels: 128 MiB as float32. Only a compressed file can reach it.
 MAX_SAMPLES = 2**25
+# Each costs a kilobyte however short it is. The longest clip in Opus's shortest frames has 72,000.
+MAX_FRAMES = 100_000
 # An id may be a file's path. The other text fields are repeated in every stored row.
 MAX_ID_CHARS = 1_024
 MAX_FIELD_CHARS = 256

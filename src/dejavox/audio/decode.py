@@ -2,6 +2,9 @@
 
 import io
 import itertools
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 
 import av
 import numpy as np
@@ -13,17 +16,27 @@ from dejavox.audio import RATE, Samples
 from dejavox.errors import Rejected
 from dejavox_schemas.public import Query
 
-_DEMUXERS = {"pcm_s16le": "s16le", "mulaw": "mulaw", "alaw": "alaw", "gsm": "gsm"}
-_CONTAINERS = "wav,flac,ogg,matroska,mov,mp3,aac,amr,nistsphere,gsm"
+# The sender's word only ever picks from this table: it never reaches FFmpeg.
+_DEMUXERS = {
+    **dict.fromkeys(("pcm_s16le", "s16le", "pcm", "pcm16", "linear16", "slin"), "s16le"),
+    **dict.fromkeys(("mulaw", "ulaw", "mu-law", "pcmu", "pcm_mulaw", "audio/x-mulaw"), "mulaw"),
+    **dict.fromkeys(("alaw", "a-law", "pcma", "pcm_alaw", "audio/x-alaw"), "alaw"),
+    "gsm": "gsm",
+}
+_HEADER = re.compile(rb"RIF[FX]|RF64|fLaC|OggS|ID3|#!AMR|NIST_1A|\x1aE\xdf\xa3|(?s:....)ftyp")
+_CONTAINERS = "wav,flac,ogg,matroska,mov,mp3,aac,amr,nistsphere"
 _OPTIONS = {
     # Playlist formats such as ffconcat and HLS would open whatever the sender names.
     "protocol_whitelist": "none",
     # Probing further takes six times as long as decoding a short WAV.
     "max_probe_packets": "1",
     "max_streams": "16",
+    # Only for probing, which would decode cover art: a PNG of 1 KB can take 2 GB.
+    "codec_whitelist": "none",
     # Bytes in one WAV packet: each is a trip through Python, but the first is probed whole.
     "max_size": "8192",
 }
+_GSM_RATE, _GSM_FRAME_BYTES = 8_000, 33
 # A downmix this far under the loudest channel, in power, has cancelled itself.
 _CANCELLED = 0.01
 
@@ -37,33 +50,48 @@ def decode_query(query: Query, channel: int | None = None) -> Samples:
     """The channels of all tracks are averaged, unless `channel` (from 1) names one."""
     if not query.audio:
         raise Rejected("audio is empty")
+    return np.ascontiguousarray(_mix(_channels(query), channel))
+
+
+def _channels(query: Query) -> list[Samples]:
+    """A header outranks the declared encoding, which may be one setting for a whole topic."""
+    demuxer = _DEMUXERS.get((query.encoding or "").strip().lower())
     try:
-        with _open(query) as container:
-            channels = _read(container)
+        if not demuxer:
+            return _read_file(query.audio)
+        if _HEADER.match(query.audio):
+            with suppress(av.FFmpegError, OSError):  # Then they were samples, not a header.
+                return _read_file(query.audio)
+        return _read_headerless(query, demuxer)
     except (av.FFmpegError, OSError) as error:
+        cause = "headerless with no encoding given"
+        if query.encoding and not demuxer:
+            cause = f"its encoding {query.encoding!r} is not one of pcm_s16le, mulaw, alaw and gsm"
         raise Rejected(
-            f"audio is damaged, or headerless with no encoding given, or not in a supported "
-            f"format ({error.strerror})"
+            f"audio is damaged, or not in a supported format, or {cause} ({error.strerror})"
         ) from None
-    return np.ascontiguousarray(_mix(channels, channel))
 
 
-def _open(query: Query) -> InputContainer:
-    options = {**_OPTIONS, "format_whitelist": _CONTAINERS}
-    # The sender's word only ever picks from this table: it never reaches FFmpeg.
-    demuxer = _DEMUXERS.get((query.encoding or "").lower())
-    if demuxer and not query.audio.startswith((b"RIFF", b"fLaC", b"OggS")):
-        if query.sample_rate is None:
-            raise Rejected("headerless audio needs a sample_rate")
-        _check_shape(query.sample_rate, query.channels or 1)
-        options |= {
-            "format_whitelist": demuxer,
-            "sample_rate": str(query.sample_rate),
-            "ch_layout": f"{query.channels or 1}c",
-        }
-    else:
-        demuxer = None
-    file = io.BytesIO(query.audio)
+def _read_file(audio: bytes) -> list[Samples]:
+    # FFmpeg looks only at the first frames, and would take A-law's silence for GSM.
+    is_gsm = all(byte >> 4 == 0xD for byte in audio[::_GSM_FRAME_BYTES])
+    with _open(audio, None, {"format_whitelist": _CONTAINERS + ",gsm" * is_gsm}) as container:
+        return _read(container)
+
+
+def _read_headerless(query: Query, demuxer: str) -> list[Samples]:
+    rate, channels = query.sample_rate, query.channels or 1
+    if rate is None and demuxer != "gsm":
+        raise Rejected("headerless audio needs a sample_rate")
+    rate = _GSM_RATE if rate is None else rate
+    _check_shape(rate, channels)
+    options = {"format_whitelist": demuxer, "sample_rate": str(rate), "ch_layout": f"{channels}c"}
+    with _open(query.audio, demuxer, options) as container:
+        return _read(container)
+
+
+def _open(audio: bytes, demuxer: str | None, options: dict[str, str]) -> InputContainer:
+    file, options = io.BytesIO(audio), _OPTIONS | options
     return av.open(file, "r", format=demuxer, container_options=options, metadata_errors="ignore")
 
 
@@ -84,27 +112,32 @@ def _read(container: InputContainer) -> list[Samples]:
     tracks: dict[int, list[av.AudioFrame]] = {stream.index: [] for stream in streams}
     seconds = dict.fromkeys(tracks, 0.0)
     total = 0
-    for packet in container.demux(*streams):
-        try:
-            frames = packet.decode()
-        except av.InvalidDataError:
-            continue  # The verifier hears the rest of a damaged file, so the detector must too.
-        index = packet.stream.index
-        for frame in frames:
-            assert isinstance(frame, av.AudioFrame)
-            rate, channels = frame.sample_rate, frame.layout.nb_channels
-            _check_shape(rate, channels * len(tracks))
-            seconds[index] += frame.samples / rate
-            total += frame.samples * channels
-            if seconds[index] > limits.MAX_SECONDS + 0.1:
-                raise Rejected(f"audio is longer than the limit of {limits.MAX_SECONDS} s")
-            if total > limits.MAX_SAMPLES:
-                raise Rejected(f"audio decodes to over the limit of {limits.MAX_SAMPLES} samples")
-            tracks[index].append(frame)
+    for count, (index, frame) in enumerate(_frames(container)):
+        rate, channels = frame.sample_rate, frame.layout.nb_channels
+        _check_shape(rate, channels * len(tracks))
+        seconds[index] += frame.samples / rate
+        total += frame.samples * channels
+        if seconds[index] > limits.MAX_SECONDS + 0.1:
+            raise Rejected(f"audio is longer than the limit of {limits.MAX_SECONDS} s")
+        if total > limits.MAX_SAMPLES:
+            raise Rejected(f"audio decodes to over the limit of {limits.MAX_SAMPLES} samples")
+        if count >= limits.MAX_FRAMES:
+            raise Rejected(f"audio is cut into over the limit of {limits.MAX_FRAMES} frames")
+        tracks[index].append(frame)
     channels_read = [samples for frames in tracks.values() for samples in _track(frames)]
     if not channels_read:
         raise Rejected("audio holds no samples")
     return channels_read
+
+
+def _frames(container: InputContainer) -> Iterator[tuple[int, av.AudioFrame]]:
+    """With their tracks' numbers. The verifier hears what is left of a damaged file: so do we."""
+    with suppress(av.FFmpegError):
+        for packet in container.demux(*container.streams.audio):
+            with suppress(av.FFmpegError):
+                for frame in packet.decode():
+                    assert isinstance(frame, av.AudioFrame)
+                    yield packet.stream.index, frame
 
 
 def _track(frames: list[av.AudioFrame]) -> list[Samples]:
