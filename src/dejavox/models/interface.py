@@ -40,8 +40,8 @@ class Differentiable(SpeakerModel, Protocol):
 
 def unit(rows: ArrayLike) -> Embeddings:
     values = np.asarray(rows, np.float32)
-    lengths: Embeddings = np.linalg.norm(values, axis=-1, keepdims=True)
-    return values / np.maximum(lengths, np.float32(1e-12))
+    lengths = np.linalg.norm(values, axis=-1, keepdims=True)
+    return np.asarray(values / np.maximum(lengths, 1e-12), np.float32)
 
 
 def centroid(embeddings: Embeddings) -> Embeddings:

@@ -54,7 +54,8 @@ class Resemblyzer:
                 waiting.append(self._partials(batch)[0])
                 counts = [len(partials) for partials in waiting]
                 if sum(counts) >= _BATCH[self.device.type] or done == len(clips):
-                    means = [e.mean(0) for e in self._encode(torch.cat(waiting)).split(counts)]
+                    each = self._encode(torch.cat(waiting))
+                    means = [own.mean(0) for own in torch.split(each, counts)]
                     rows[done - len(waiting) : done] = normalize(torch.stack(means)).cpu().numpy()
                     waiting.clear()
         return rows

@@ -1,0 +1,1 @@
+"""FraudWhistler: an adversarial example's score is unstable under small distortions."""
