@@ -1,9 +1,11 @@
 """Reads the user's topic, and sends each posting to the partition that holds its bucket."""
 
 import asyncio
+import logging
 from collections import Counter
 
 from dejavox.alerts.terms import json_line
+from dejavox.ingest import chunks
 from dejavox.intake import Intake
 from dejavox_schemas.internal import Posting, Tick
 from dejavox_schemas.public import DeadLetter
@@ -16,6 +18,7 @@ from dejavox_streams.worker import Worker
 def attach(worker: Worker, intake: Intake) -> None:
     topics, partitions = worker.topics, worker.deployment.partitions
     since_tick: Counter[str] = Counter()
+    watch = chunks.ChunkWatch()
 
     @worker.agent(topics.queries)
     async def fingerprint(batch: Batch) -> None:
@@ -27,6 +30,8 @@ def attach(worker: Worker, intake: Intake) -> None:
             metrics.RECORDS.labels(result.outcome).inc()
             since_tick[result.outcome] += 1
             postings += result.postings
+            if result.outcome != "filtered" and watch.began(result.reason):
+                logging.getLogger("dejavox").warning(chunks.ADVICE)
             if result.outcome == "rejected":
                 letter = DeadLetter(*batch.tp, record.position.offset, result.reason or "")
                 await worker.outbox.send(topics.dead_letters, json_line(letter))

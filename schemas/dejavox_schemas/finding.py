@@ -64,7 +64,7 @@ class Finding(Struct, frozen=True):
     accounts: int
     sources: int
     members: list[Member]
-    """The earliest few."""
+    """The earliest ten and the latest ten."""
     merged_into: str | None = None
 
     @property

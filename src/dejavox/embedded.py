@@ -63,7 +63,8 @@ class Embedded:
         for verdict in (*map(stage.standing, own), *stage.out.flagged[joined:]):
             if verdict and verdict.campaign:
                 return verdict
-        return Verdict(fingerprint.id, "clear", reason=inspection and inspection.why_unchecked)
+        unchecked = inspection.why_unchecked if inspection else None
+        return Verdict(fingerprint.id, "clear", reason=unchecked)
 
     def is_flagged(self, fingerprint: Fingerprint) -> bool:
         """As known now: a campaign's first members are flagged only once it opens."""

@@ -7,6 +7,7 @@ import sys
 import urllib.error
 import urllib.request
 import uuid
+from pathlib import Path
 
 import orjson
 from confluent_kafka import Consumer, KafkaError, Producer, TopicPartition
@@ -17,6 +18,7 @@ from tests.support import wait_for
 from tests.support.broker import free_port
 
 DEJAVOX = [sys.executable, "-m", "dejavox"]
+FRAGILE = [sys.executable, str(Path(__file__).with_name("fragile.py"))]
 
 
 def environment(**variables):
@@ -113,6 +115,17 @@ class Deployment:
         command = [*program, "run", *self.flags, *map(str, flags)]
         self.workers.append(WorkerProcess(command, state, variables))
         return self.workers[-1]
+
+    def shared_by(self, workers, partitions=12):
+        """Until these workers' disks hold every partition once, and nothing more."""
+
+        def shared():
+            held = [[int(p.stem) for p in w.state.glob("worker-0/buckets/*")] for w in workers]
+            everything = sorted(number for numbers in held for number in numbers)
+            ready = all(worker.is_ready() for worker in workers)
+            return ready and all(held) and everything == list(range(partitions))
+
+        wait_for(shared, f"{len(workers)} workers to share the partitions", 180)
 
     def create_queries_topic(self, partitions=4, **config):
         topic = NewTopic(

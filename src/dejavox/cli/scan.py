@@ -12,6 +12,7 @@ from dejavox.alerts.terms import json_line
 from dejavox.cli import config
 from dejavox.cli.terminal import Progress, say
 from dejavox.errors import DejavoxError
+from dejavox.ingest import chunks
 from dejavox.ingest.files import Inputs, now_ms
 from dejavox.parallel import ParallelIntake
 from dejavox.state.folder import open_state
@@ -48,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
     outcomes: Counter[str] = Counter()
     unchecked: Counter[str] = Counter()
     findings: set[str] = set()
-    started, progress = time.monotonic(), Progress()
+    started, progress, watch = time.monotonic(), Progress(), chunks.ChunkWatch()
     with ExitStack() as stack:
         store, secret = None, (settings.secret or _FIXED_SECRET).encode()
         if settings.state:
@@ -74,6 +75,8 @@ def run(options: argparse.Namespace) -> int:
             if fingerprint.outcome == "filtered":
                 outcomes["filtered out"] += 1
                 continue
+            if watch.began(fingerprint.reason):
+                say(chunks.ADVICE)
             verdict = stages.check(fingerprint, now_ms())
             outcomes[verdict.verdict] += 1
             if fingerprint.inspection and fingerprint.inspection.why_unchecked:

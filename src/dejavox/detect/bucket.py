@@ -11,7 +11,7 @@ from dejavox_schemas.internal import KeyKind, Sighting
 
 # Rows in a `default` bucket. The speaker's must outlast genuine queries sent in between.
 _SPEAKER_ROWS = 48
-_HASH_ROWS = 16
+HASH_ROWS = 16
 _UNSCORABLE_ROWS = 32
 # Long clips fill the speaker's bucket sooner, so that a query's cost grows only with its length.
 _FRAMES_PER_ROW = 128
@@ -54,7 +54,7 @@ def evict(table: Table, key: bytes, kind: KeyKind, rows: list[Row], stale_before
     """
     scored = [row for row in rows if row.frames]
     gone = [row for row in rows if not row.frames][_UNSCORABLE_ROWS:]
-    cap = _SPEAKER_ROWS if kind is KeyKind.SPEAKER else _HASH_ROWS
+    cap = _SPEAKER_ROWS if kind is KeyKind.SPEAKER else HASH_ROWS
     while len(scored) > cap or (
         len(scored) > _FEWEST_ROWS
         and sum(len(row.frames) for row in scored) > cap * _FRAMES_PER_ROW * FRAME_BYTES

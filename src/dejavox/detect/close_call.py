@@ -9,8 +9,8 @@ from dejavox.detect.screen import Alignment
 
 _FRAMES = 48
 _RADIUS = 2
-_STRAIGHT_SHARE = 0.97
-_TOLERANCE_FRAMES = 0.8
+_STRAIGHT_SHARE = 0.95
+_TOLERANCE_FRAMES = 0.7
 
 
 def keeps_time(new: bytes, old: bytes, alignment: Alignment) -> bool:

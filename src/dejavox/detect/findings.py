@@ -25,7 +25,7 @@ def announce(campaign: Campaign, rules: Rules, now_ms: int) -> Finding | None:
     campaign.announced = (kind, tally.severity, decade)
     if campaign.uid:
         return _finding(campaign, Activity.UPDATE, now_ms)
-    campaign.uid, campaign.opened_ms = _uuid(campaign.id, tally.first_ms), now_ms
+    campaign.uid, campaign.opened_ms = _uuid(campaign.id, *tally.takes[:3]), now_ms
     return _finding(campaign, Activity.CREATE, now_ms)
 
 

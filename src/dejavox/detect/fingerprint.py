@@ -13,6 +13,7 @@ from dejavox.detect.adlsh import ad_lsh
 from dejavox.detect.fbank import Frames, fbank
 from dejavox.detect.rules import Rules
 from dejavox.errors import Rejected
+from dejavox.ingest import chunks
 from dejavox.ingest.fields import check_fields
 from dejavox.ingest.times import epoch_ms
 from dejavox_schemas.internal import Fingerprint, KeyKind, Position, Posting, Sighting
@@ -21,6 +22,7 @@ from dejavox_schemas.public import Query
 # A hash key's posting holds 4 s around its anchor, so cost grows in step with a clip's length.
 PIECE_FRAMES = 128
 _BLOCK_SAMPLES = RATE // 4
+_NO_SPEECH = "silence, a steady tone or noise, or too little speech"
 
 
 class Fingerprinter:
@@ -74,7 +76,7 @@ class Fingerprinter:
         )
         postings = [Posting(key, kind, sighting, frames) for key, (kind, frames) in filings.items()]
         if speech is None:
-            reason = "silence, a steady tone or noise, or too little speech"
+            reason = chunks.REASON if chunks.is_chunk(samples) else _NO_SPEECH
             return Fingerprint(query_id, "unscorable", postings, reason), None
         return Fingerprint(query_id, "scored", postings), samples
 

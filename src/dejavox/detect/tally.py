@@ -8,7 +8,7 @@ from dejavox.detect.rules import CONFIRMED_ABOVE, Rules
 from dejavox_schemas.finding import Kind, Member, Severity
 from dejavox_schemas.internal import Sighting
 
-_MEMBERS_LISTED = 20
+_LISTED_AT_EACH_END = 10
 
 
 class Tally(Struct, array_like=True):
@@ -57,8 +57,10 @@ class Tally(Struct, array_like=True):
         self.accounts = sketch.union(self.accounts, other.accounts)
         self.sources = sketch.union(self.sources, other.sources)
         self.digests = sorted({*self.digests, *other.digests})[:3]
-        members = {(m.id, m.speaker): m for m in (*other.members, *self.members)}.values()
-        self.members = sorted(members, key=lambda m: (m.time_ms, m.id))[:_MEMBERS_LISTED]
+        members = sorted({*self.members, *other.members}, key=_in_order)
+        self.members = (
+            members[:_LISTED_AT_EACH_END] + members[_LISTED_AT_EACH_END:][-_LISTED_AT_EACH_END:]
+        )
         rejected = filter(None, (self.first_rejected, other.first_rejected))
         self.first_rejected = min(rejected, default=None)
         accepted = filter(None, (self.last_accepted, other.last_accepted))
@@ -99,6 +101,10 @@ class Tally(Struct, array_like=True):
         if self.replay_accepted or self.broke_through:
             return Severity.CRITICAL
         return Severity(Severity.MEDIUM + (self.count > CONFIRMED_ABOVE) + self.unstable)
+
+
+def _in_order(member: Member) -> tuple[int, int, str]:
+    return member.time_ms, member.position.offset, member.id
 
 
 def _source_hash(source: str) -> int:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
-from dejavox.audio import Samples
 from dejavox.audio.wav import to_wav
 from dejavox.detect.fingerprint import Fingerprinter
 from dejavox.detect.rules import Rules
@@ -27,7 +28,9 @@ class Press:
         self._fingerprint = Fingerprinter(rules, b"lab %d" % seed)
         self._numbers = itertools.count()
 
-    def __call__(self, audio: Samples | bytes, at_s: float = 0, **fields: Any) -> Fingerprint:
+    def __call__(
+        self, audio: NDArray[np.floating] | bytes, at_s: float = 0, **fields: Any
+    ) -> Fingerprint:
         number, time = next(self._numbers), _START_S + at_s
         data = audio if isinstance(audio, bytes) else to_wav(audio)
         query = Query(data, f"q{number}", time, **fields)

@@ -173,7 +173,8 @@ class Evaluation:
                 for rotating in (False, True):
                     row: dict[str, Any] = {}
                     # `paper` takes no notice of accounts, so once is enough.
-                    for profile in _PROFILES[: 2 - rotating]:
+                    both = scenario.name in evasion.AGAINST_PAPER and not rotating
+                    for profile in _PROFILES[: 1 + both]:
                         variants = self._variants(profile, ablate=scenario.name in evasion.ABLATED)
                         press = self._presses[profile]
                         row |= evasion.measure(

@@ -43,6 +43,8 @@ SCENARIOS = [
 ]
 # What each part adds shows on these.
 ABLATED = ("nothing", "decoy", "speed", "reverberation", "noise", "paired heavy mix")
+# `paper` misses nearly every disguise, and a miss costs all 40 queries, so it meets only these.
+AGAINST_PAPER = (*ABLATED, "gain", "padding", "beep")
 
 
 def ablations(rules: Rules) -> list[Variant]:

@@ -52,7 +52,7 @@ def queries(
         sent = []
         for n, query in enumerate(batch):
             rng = np.random.default_rng([*seed, step, n // 2 if paired else n])
-            sent.append(_as_16_bit(disguise(query, rng, decoys)) / np.float32(32768))
+            sent.append(_as_16_bit(disguise(query, rng, decoys)).astype(np.float32) / 32768)
             yield sent[-1]
         if victim is None:
             return

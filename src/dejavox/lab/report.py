@@ -62,7 +62,7 @@ def _similarity(results: dict[str, Any]) -> str:
         groups = {
             label: values for label, values in results["similarity"][profile].items() if values
         }
-        edges = np.geomspace(*((10, 4000) if profile == "default" else (0.05, 20)), 40)
+        edges = np.geomspace(10, 4000, 40) if profile == "default" else np.geomspace(0.05, 20, 40)
         for label, values in groups.items():
             share = np.full(len(values), 100 / len(values))
             axes.hist(

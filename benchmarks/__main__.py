@@ -1,0 +1,48 @@
+"""Runs the benchmarks, prints a table, and writes the same rows as JSON."""
+
+import argparse
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+import orjson
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+from benchmarks import algorithms, embedded, kafka, store
+
+_BENCHMARKS = {
+    function.__name__: function
+    for function in (
+        *(embedded.api, embedded.scan, embedded.floods, embedded.formats, embedded.commands),
+        *(algorithms.paper, algorithms.dtw, store.full, store.campaign),
+        *(kafka.worker, kafka.scaling, kafka.memory),
+    )
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--only", nargs="+", choices=_BENCHMARKS, default=list(_BENCHMARKS))
+parser.add_argument("--scale", type=float, default=1.0, help="of every input's size [1]")
+parser.add_argument("--out", type=Path, default=Path("benchmarks.json"))
+options = parser.parse_args()
+
+rows = []
+print("| Measure | Result | Target | Detail |\n|---|---|---|---|")
+for name in options.only:
+    with tempfile.TemporaryDirectory() as scratch:
+        for row in _BENCHMARKS[name](Path(scratch), options.scale):
+            rows.append(row)
+            value = f"{row.value:,.0f}" if row.value >= 100 else f"{row.value:.3g}"
+            print(
+                f"| {row.measure} | {value} {row.unit} | {row.target} | {row.detail} |", flush=True
+            )
+machine = {
+    "cores": os.cpu_count(),
+    "platform": platform.platform(),
+    "python": platform.python_version(),
+}
+results = {"machine": machine, "scale": options.scale, "rows": rows}
+options.out.write_bytes(
+    orjson.dumps(results, option=orjson.OPT_INDENT_2 | orjson.OPT_SERIALIZE_NUMPY)
+)

@@ -1,0 +1,166 @@
+"""The Python API and the command line, against the floor that no detector could go under."""
+
+import base64
+import io
+import itertools
+
+import numpy as np
+import orjson
+import scipy.fft
+import soundfile
+from numpy.lib.stride_tricks import sliding_window_view
+
+from benchmarks import clips
+from benchmarks.measure import Row, command, cpu_ms, interleaved_ms
+from dejavox import Detector, Query
+from dejavox.audio import effects
+from dejavox.audio.wav import to_wav
+from dejavox.lab import disguises
+from tests.support.speech import CORPUS, probes, query
+
+_WINDOWS = {size: np.hanning(size).astype(np.float32) for size in (2048, 1024)}
+_FORMATS = {
+    "FLAC": ("flac", "flac", 16_000, 0),
+    "WAV at 48 kHz": ("wav", "pcm_s16le", 48_000, 0),
+    "G.711": effects.CODECS["g711"],
+    "MP3": effects.CODECS["mp3"],
+    "Ogg Opus": effects.CODECS["opus"],
+    "WebM Opus": ("webm", "libopus", 48_000, 24_000),
+    "M4A": ("ipod", "aac", 16_000, 32_000),
+    "AMR": ("amr", "libopencore_amrnb", 8_000, 12_200),
+}
+
+
+def floor(line):
+    """Parse the JSON, decode with soundfile, and take two plain single-precision STFTs."""
+    x, _ = soundfile.read(
+        io.BytesIO(base64.b64decode(orjson.loads(line)["audio"])), dtype="float32"
+    )
+    for size, window in _WINDOWS.items():
+        scipy.fft.rfft(sliding_window_view(x, size)[:: size // 4] * window)
+
+
+def checker(**options):
+    """Takes the same JSON line as the floor."""
+    detector = Detector(**options)
+    for x in probes(clips.originals("tune")[0], 3):
+        detector.check(query(x))
+
+    def check(line):
+        fields = orjson.loads(line)
+        return detector.check(Query(**fields | {"audio": base64.b64decode(fields["audio"])}))
+
+    return check
+
+
+def api(scratch, scale):
+    short, long = list(clips.records(int(2_000 * scale))), list(clips.records(int(200 * scale), 30))
+    least, memory, rocks, longer = interleaved_ms(
+        (floor, short),
+        (checker(), short),
+        (checker(state=scratch / "api"), short),
+        (checker(), long),
+    )
+    yield Row(
+        "Python API, CPU a query",
+        memory / least,
+        "x the floor",
+        "<= 3",
+        f"{memory:.2f} ms against {least:.2f} ms",
+    )
+    yield Row("Python API with state", rocks / least, "x the floor", "<= 3", f"{rocks:.2f} ms")
+    yield Row(
+        "Python API, a 30 s clip", longer / memory, "x a 3 s clip", "<= 12", f"{longer:.1f} ms"
+    )
+
+
+def scan(scratch, scale):
+    """Start-up is measured on one record, and taken off the others."""
+    seconds = {}
+    for name, count, length in (
+        ("one", 1, 3),
+        ("short", int(6_000 * scale), 3),
+        ("long", int(300 * scale), 30),
+    ):
+        with (scratch / "queries.jsonl").open("wb") as file:
+            file.writelines(line + b"\n" for line in clips.records(count, length))
+        seconds[name] = (count, *command("scan", scratch / "queries.jsonl"))
+    _, start_wall, start_cpu = seconds["one"]
+    (count, wall, cpu), (long_count, _, long_cpu) = seconds["short"], seconds["long"]
+    least, each = cpu_ms(floor, list(clips.records(500))), 1000 * (cpu - start_cpu) / count
+    yield Row(
+        "scan, CPU a query",
+        each / least,
+        "x the floor",
+        "<= 3",
+        f"{each:.2f} ms, {count / (wall - start_wall):.0f} a second",
+    )
+    yield Row(
+        "scan, a 30 s clip",
+        1000 * (long_cpu - start_cpu) / long_count / each,
+        "x a 3 s clip",
+        "<= 12",
+    )
+    yield Row("scan, cores busy", (cpu - start_cpu) / (wall - start_wall), "cores")
+    yield Row("scan, start-up with a warm compile cache", start_wall, "s")
+
+
+def floods(scratch, scale):
+    count, rng = int(1_500 * scale), np.random.default_rng(0)
+    x = min(clips.originals()[:40], key=effects.rms)
+    kinds = {
+        "genuine": [
+            query(c, speaker=f"c{n % (count // 5)}") for n, c in enumerate(clips.speech(count))
+        ],
+        "one plain campaign": [query(c, speaker="victim") for c in probes(x, count)],
+        "one campaign of close calls": [
+            query(effects.room(x, 0.6, rng, direct_db=-3), speaker="victim") for _ in range(count)
+        ],
+        "one campaign at changing speed": [
+            query(disguises.speed(x, rng, ()), speaker="victim") for _ in range(count)
+        ],
+    }
+    detectors = [Detector(state=scratch / f"flood-{n}") for n in range(len(kinds))]
+    genuine, *others = interleaved_ms(
+        *((d.check, q) for d, q in zip(detectors, kinds.values(), strict=True))
+    )
+    for name, each in zip(list(kinds)[1:], others, strict=True):
+        yield Row(
+            f"Throughput in a flood of {name}",
+            genuine / each,
+            "x genuine traffic",
+            ">= 0.8",
+            f"{each:.2f} ms",
+        )
+
+
+def formats(scratch, scale):
+    speech = list(clips.speech(int(60 * scale) + 10))
+    files = {"WAV": [to_wav(x) for x in speech]}
+    files |= {name: [effects.encode(x, *codec) for x in speech] for name, codec in _FORMATS.items()}
+    wav, *others = interleaved_ms(
+        *((Detector().check, list(map(Query, each))) for each in files.values())
+    )
+    for name, each in zip(_FORMATS, others, strict=True):
+        yield Row(f"A query in {name}", each / wav, "x WAV at 16 kHz", detail=f"{each:.2f} ms")
+
+
+def commands(scratch, scale):
+    one = next((CORPUS / "sentences").iterdir())
+    cache = {"NUMBA_CACHE_DIR": str(scratch / "numba")}
+    yield Row("scan, start-up with no compile cache", command("scan", one, **cache)[0], "s")
+    for path in itertools.chain((scratch / "numba").rglob("*"), [scratch / "numba"]):
+        path.chmod(0o555)
+    yield Row(
+        "scan, start-up with a read-only compile cache", command("scan", one, **cache)[0], "s"
+    )
+    out = ("--out", scratch / "thresholds.toml")
+    for name, arguments in {
+        "--help": ["--help"],
+        "demo": ["demo"],
+        "topics": ["topics"],
+        "scan, 780 FLAC files": ["scan", CORPUS / "passphrases"],
+        "tune, 201 files": ["tune", CORPUS / "sentences", *out],
+        "tune, 1,500 files": ["tune", CORPUS / "digits", *out],
+    }.items():
+        yield Row(f"dejavox {name}", command(*arguments)[0], "s")

@@ -1,0 +1,87 @@
+import librosa
+import numpy as np
+import pytest
+
+from dejavox.audio import effects
+from dejavox.detect import anchors, harmonics, signature
+from dejavox.detect.adlsh import ad_lsh
+from dejavox.detect.fbank import fbank
+from tests.support.speech import voice
+
+
+def test_fbank_is_librosas():
+    x = effects.noise(voice(1, 3), 30, np.random.default_rng(0))
+    paper, telephone = fbank(x)
+    options = {"y": x, "sr": 16_000, "n_fft": 2048, "hop_length": 512, "window": "hann"}
+    expected = librosa.feature.melspectrogram(**options, n_mels=32, center=False)
+    np.testing.assert_allclose(paper, np.log(expected.T + 1e-10), atol=1e-3)
+    expected = librosa.feature.melspectrogram(**options, n_mels=64, fmin=120, fmax=3600)
+    np.testing.assert_allclose(telephone, expected.T, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("samples", "frames"), [(1, 0), (2047, 0), (2048, 1), (2559, 1), (2560, 2)]
+)
+def test_the_paper_uses_whole_frames_only(samples, frames):
+    assert fbank(np.ones(samples, np.float32))[0].shape == (frames, 32)
+
+
+def test_ad_lsh_known_answer():
+    # Scaled to ±1, the bands' means are -1/3, +1/3, 0 and -1/6.
+    bands = [[0, 0, 6], [1, 5, 5], [-2, 0, 2], [10, 14, 11]]
+    assert ad_lsh(np.array(bands, np.float32).T) == "0110"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_ad_lsh_is_algorithm_1(seed):
+    features = fbank(voice(seed))[0].astype(float)
+    low, high = features.min(axis=0), features.max(axis=0)
+    means = (2 * (features - low) / (high - low) - 1).mean(axis=0)
+    assert ad_lsh(features.astype(np.float32)) == "".join("1" if m >= 0 else "0" for m in means)
+    assert len(means) == 32
+
+
+def pattern(x):
+    return harmonics.speech(fbank(x)[1])
+
+
+def test_gain_changes_no_signature():
+    loud, quiet = (signature.unpack(signature.signature(pattern(voice(2) * g))) for g in (1, 0.125))
+    assert np.mean(loud == quiet) > 0.999
+    assert 0.2 < np.mean(loud != 0) <= 1
+
+
+def keys(x, secret=b"a"):
+    found, _ = anchors.anchors(pattern(x), anchors.projections(secret))
+    return {(anchor.family, anchor.symbols) for anchor in found}
+
+
+def test_anchored_keys_survive_padding_and_depend_on_the_secret():
+    x = voice(3, 3)
+    assert keys(x) & keys(np.pad(x, (5_000, 3_000)))
+    assert not keys(x) & keys(x, b"b")
+    assert not keys(x) & keys(voice(4, 3))
+
+
+def test_a_long_clip_has_anchors_all_along():
+    found, _ = anchors.anchors(pattern(voice(5, 30)), anchors.projections(b"a"))
+    frames = [0, *(anchor.frame for anchor in found), 30 * 31]
+    assert max(np.diff(frames)) < 4 * 31
+
+
+@pytest.mark.parametrize(
+    "sound",
+    [
+        np.zeros(48_000, np.float32),
+        effects.tone(440, 3, 0.5),
+        np.pad(effects.tone(697, 0.3, 0.2) + effects.tone(1209, 0.3, 0.2), 8_000),
+        np.random.default_rng(0).normal(0, 0.1, 48_000).astype(np.float32),
+    ],
+    ids=["silence", "tone", "keypad", "hiss"],
+)
+def test_what_is_not_speech(sound):
+    assert pattern(sound) is None
+
+
+def test_a_loud_tone_does_not_hide_speech():
+    assert pattern(voice(6) * 0.3 + effects.tone(1000, 2, 0.5)) is not None

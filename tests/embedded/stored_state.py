@@ -1,0 +1,43 @@
+"""The fixture of stored state. `python -m tests.embedded.stored_state` writes a new format's.
+
+Once a format is released its fixture is never written again: later code must open it as it is.
+"""
+
+import tempfile
+import zipfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from dejavox import Detector
+from dejavox.audio.decode import decode
+from dejavox.demo import CLIPS
+from dejavox_schemas.internal import FORMAT
+from tests.support.speech import query
+
+ARCHIVE = Path(__file__).with_name("state-format-1.zip")
+WRITTEN_MS = 1_750_000_000_000
+
+
+def queries():
+    """At rotating accounts, so they meet only if the hashes are what they were."""
+    x = decode((CLIPS / "synthetic-target.opus").read_bytes())
+    hum = 0.001 * np.sin(np.arange(len(x))[None] * np.linspace(0.1, 1, 11)[:, None])
+    return [query(x + change, f"q{n}", speaker=f"victim-{n}") for n, change in enumerate(hum)]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        with (
+            mock.patch("dejavox.detector.now_ms", lambda: WRITTEN_MS),
+            Detector(state=folder) as detector,
+        ):
+            for each in queries()[:4]:
+                detector.check(each)
+        with zipfile.ZipFile(
+            ARCHIVE.with_stem(f"state-format-{FORMAT}"), "x", zipfile.ZIP_DEFLATED
+        ) as archive:
+            for path in sorted(Path(folder).rglob("*")):
+                if path.is_file() and not path.name.lower().startswith(("log", "lock")):
+                    archive.write(path, path.relative_to(folder))

@@ -1,0 +1,129 @@
+import itertools
+import os
+
+import numpy as np
+import pytest
+
+from dejavox import DejavoxError
+from dejavox.allowlist import AllowList
+from dejavox.audio import effects
+from dejavox.audio.wav import to_wav
+from dejavox.detect.rules import Rules
+from dejavox.embedded import Embedded
+from dejavox.lab.bench import Press
+from dejavox_schemas.finding import Activity
+from tests.support.speech import probes, voice
+
+MONITOR = """
+[[allow]]
+name = "uptime"
+reason = "The synthetic check"
+expires = 2030-01-01
+speaker = "monitor"
+source = "10.1.0.0/24"
+"""
+GREETING = """
+[[allow]]
+name = "greeting"
+reason = "Heard at the start of every call"
+expires = 2030-01-01
+audio = "greeting.wav"
+"""
+# Longer than what callers say after it, so it would never be learnt as a minor part.
+PROMPT = voice(1, 2.5)
+press = Press(Rules(), 0)
+
+
+class Run:
+    def __init__(self, folder, text):
+        (folder / "greeting.wav").write_bytes(to_wav(PROMPT))
+        self.path, self.alerts = folder / "allow.toml", []
+        self.path.write_text(text)
+        self.stages = Embedded(Rules(), self.alerts.append, allow=str(self.path))
+        self.clock = itertools.count(1_800_000_000_000, 2_000)
+
+    def __call__(self, x, **fields):
+        return self.stages.check(press(x, **fields), next(self.clock)).verdict
+
+    def edit(self, text):
+        self.path.write_text(text)
+        self.stages.tick(next(self.clock))
+
+
+def behind(prompt, x, seed=0):
+    return effects.noise(np.concatenate([prompt, x]), 40, np.random.default_rng(seed))
+
+
+def test_a_monitor_is_spared_and_counted_but_only_from_its_own_source(tmp_path):
+    run, copies = Run(tmp_path, MONITOR), probes(voice(2), 8)
+    assert {
+        run(x, speaker="monitor", source=f"10.1.0.7:{n}") for n, x in enumerate(copies[:5])
+    } == {"clear"}
+    assert run.stages.allowed == {"uptime": 4}
+    assert [run(x, speaker="monitor", source="10.2.0.7") for x in copies[5:]][-1] == "suspect"
+
+
+def test_an_expired_entry_spares_nothing(tmp_path):
+    run = Run(tmp_path, MONITOR.replace("2030", "2020"))
+    assert [run(x, speaker="monitor", source="10.1.0.7") for x in probes(voice(2), 3)][
+        -1
+    ] == "suspect"
+
+
+def test_an_edit_closes_the_findings_that_it_explains_and_no_others(tmp_path):
+    run = Run(tmp_path, "")
+    for n in range(3):
+        run(probes(voice(2), 3)[n], speaker="monitor", source="10.1.0.7")
+        run(behind(PROMPT, voice(10 + n, 1.2), n), speaker=f"caller-{n}")
+        run(probes(voice(3), 3)[n], speaker="victim", source="10.1.0.7")
+    monitor, prompt, _ = run.alerts
+    run.edit(MONITOR + GREETING)
+    closed = {a.uid: a.reason for a in run.alerts if a.activity is Activity.CLOSE}
+    assert closed.keys() == {monitor.uid, prompt.uid}
+    assert "entry uptime" in closed[monitor.uid]
+    assert "entry greeting" in closed[prompt.uid]
+
+
+@pytest.mark.parametrize(
+    "prompt", [PROMPT, PROMPT[:16_000], np.tile(PROMPT, 2)], ids=["whole", "part", "twice"]
+)
+@pytest.mark.parametrize("accounts", [1, 9])
+def test_an_allowed_prompt_hides_no_attack(tmp_path, prompt, accounts):
+    run = Run(tmp_path, GREETING)
+    assert {run(behind(prompt, voice(10 + n), n), speaker=f"c{n % 2}") for n in range(8)} == {
+        "clear"
+    }
+    assert not run.alerts
+    attack = [behind(prompt, voice(4), n) for n in range(4)]
+    assert [run(x, speaker=f"v{n % accounts}") for n, x in enumerate(attack)][-1] == "suspect"
+
+
+def test_a_bad_edit_leaves_the_list_in_force(tmp_path, caplog):
+    run = Run(tmp_path, MONITOR)
+    run.edit("[[allow")
+    assert "unchanged" in caplog.text
+    assert {run(x, speaker="monitor", source="10.1.0.7") for x in probes(voice(2), 3)} == {"clear"}
+
+
+def test_a_file_as_windows_saves_it(tmp_path):
+    clean, saved = tmp_path / "a.toml", tmp_path / "b.toml"
+    clean.write_text(MONITOR)
+    text = MONITOR.replace("2030-01-01", '"1 Jan 2030"').replace("speaker", "Speaker")
+    saved.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert AllowList(os.fspath(saved)).entries == AllowList(os.fspath(clean)).entries
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (MONITOR.replace("reason", "reasn"), "Did you mean 'reason'"),
+        (MONITOR.replace("expires = 2030-01-01", ""), "expires"),
+        (MONITOR.replace("2030-01-01", '"01/02/2030"'), "ambiguous"),
+        (MONITOR.replace('source = "10.1.0.0/24"', ""), "both a speaker and a source"),
+        (GREETING, "greeting.wav"),
+    ],
+)
+def test_a_wrong_entry_is_refused_with_its_cause(tmp_path, text, cause):
+    (tmp_path / "allow.toml").write_text(text)
+    with pytest.raises(DejavoxError, match=cause):
+        AllowList(str(tmp_path / "allow.toml"))

@@ -1,0 +1,112 @@
+import subprocess
+import sys
+from collections import Counter
+
+import orjson
+import pytest
+
+from dejavox.audio.wav import to_wav
+from tests.support import ROOT, wait_for
+from tests.support.alerts import latest, members
+from tests.support.deployment import DEJAVOX, FRAGILE, dejavox, environment
+from tests.support.speech import CORPUS, manifest, probes, record, voice
+
+ATTACK = [record(x, f"p{n}", speaker=f"v{n}") for n, x in enumerate(probes(voice(1), 11))]
+
+
+def lines(text):
+    return [orjson.loads(line) for line in text.splitlines()]
+
+
+def test_the_demo_catches_the_third_query():
+    shown = dejavox("demo")
+    assert shown.returncode == 0
+    assert "caught at its query 3. Genuine queries flagged: 0 of 12." in shown.stdout
+
+
+def test_the_demo_takes_a_folder_and_can_feed_a_pipe(tmp_path):
+    for n in range(3):
+        (tmp_path / f"{n}.WAV").write_bytes(to_wav(voice(n)))
+    scanned = dejavox("scan", "-", stdin=dejavox("demo", tmp_path, "--emit").stdout)
+    assert scanned.returncode == 1
+    assert [alert["severity"] for alert in latest(lines(scanned.stdout))] == ["Critical"]
+
+
+def test_scan_gives_a_verdict_for_every_input_in_order_and_survives_a_crash(tmp_path):
+    (tmp_path / "a.wav").write_bytes(to_wav(voice(2)))
+    (tmp_path / "b.wav").write_bytes(b"CRASH")
+    (tmp_path / "c.jsonl").write_bytes(
+        b"\n".join([*ATTACK[:2], b"{", ATTACK[0], record(voice(2) * 0)])
+    )
+    (tmp_path / "notes.txt").write_text("not audio")
+    command = [*FRAGILE, "scan", ".", "--verdicts", "verdicts.jsonl"]
+    scanned = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    verdicts = lines((tmp_path / "verdicts.jsonl").read_text())
+    assert [(v["id"], v["verdict"]) for v in verdicts] == [
+        ("a.wav", "clear"),
+        ("b.wav", "rejected"),
+        ("p0", "clear"),
+        ("p1", "clear"),
+        ("c.jsonl:3", "rejected"),
+        ("p0", "duplicate"),
+        ("c.jsonl:5", "unscorable"),
+    ]
+    assert "crashed the decoder" in verdicts[1]["reason"]
+    assert (scanned.returncode, scanned.stdout) == (0, "")
+    assert "Skipped 1 " in scanned.stderr
+
+
+@pytest.mark.parametrize("arguments", [["missing.wav"], ["-", "--window", "soon"]])
+def test_scan_exits_2_on_an_error(arguments):
+    failed = dejavox("scan", *arguments, stdin="")
+    assert failed.returncode == 2
+    assert arguments[-1] in failed.stderr
+    assert "Traceback" not in failed.stderr
+
+
+def test_scan_with_state_survives_kill_and_refuses_a_second_writer(tmp_path):
+    state, verdicts = tmp_path / "state", tmp_path / "verdicts"
+    command = [*DEJAVOX, "scan", "-", "--state", state, "--verdicts", verdicts]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment()
+    ) as first:
+        first.stdin.write(b"".join(line + b"\n" for line in ATTACK[:5]))
+        first.stdin.flush()
+        wait_for(
+            lambda: verdicts.exists() and verdicts.read_text().count("\n") == 5, "five verdicts"
+        )
+        second = dejavox("scan", "-", "--state", state, stdin="")
+        first.kill()
+        opened = orjson.loads(first.stdout.readline())
+    assert second.returncode == 2
+    assert "Another process" in second.stderr
+
+    again = dejavox("scan", "-", "--state", state, stdin=b"\n".join(ATTACK).decode())
+    (raised,) = lines(again.stdout)
+    assert (raised["finding_info"]["uid"], raised["count"]) == (opened["finding_info"]["uid"], 11)
+    assert "5 duplicate" in again.stderr
+
+
+def test_scan_finds_the_reused_passphrases_and_nothing_else_on_any_number_of_cores(tmp_path):
+    recording = {str(CORPUS / row["path"]): row["recording"] for row in manifest("passphrases")}
+    groups = [
+        {p for p in recording if recording[p] == r}
+        for r, n in Counter(recording.values()).items()
+        if n > 2
+    ]
+    runs = [
+        dejavox("scan", CORPUS / "passphrases", "--jobs", n, "--verdicts", tmp_path / f"{n}")
+        for n in (1, 2)
+    ]
+    assert len(groups) == 16
+    for run in runs:
+        assert sorted(map(sorted, map(members, latest(lines(run.stdout))))) == sorted(
+            map(sorted, groups)
+        )
+    assert (tmp_path / "1").read_text() == (tmp_path / "2").read_text()
+
+
+def test_the_json_schemas_are_those_of_the_record_types(tmp_path):
+    subprocess.run([sys.executable, "-m", "dejavox_schemas", tmp_path], check=True)
+    generated = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    assert generated == {path.name: path.read_bytes() for path in ROOT.glob("schemas/*.json")}

@@ -1,0 +1,82 @@
+import shutil
+from pathlib import Path
+
+import orjson
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dejavox import DejavoxError, Detector
+from dejavox.state.memory import MemoryStore
+from dejavox.state.rocks import RocksStore
+from dejavox.state.table import Table
+from tests.embedded import stored_state
+
+groups = st.sampled_from([bytes(12), bytes(11) + b"\1", b"\xff" * 12])
+slots = st.sampled_from([b"a", b"b", b"ab"])
+steps = st.one_of(
+    st.tuples(st.just("put"), groups, slots, st.none() | st.binary(min_size=1, max_size=4)),
+    st.tuples(st.sampled_from(["seal", "commit", "wait"])),
+)
+
+
+@pytest.mark.parametrize("kind", ["memory", "rocks"])
+@settings(max_examples=25)
+@given(st.lists(steps, max_size=40))
+def test_a_table_behaves_as_a_dict_whose_rows_expire(tmp_path_factory, kind, script):
+    store = MemoryStore() if kind == "memory" else RocksStore(tmp_path_factory.mktemp("rocks"))
+    table, model, sealed = Table(store, keep_ms=2), {}, 0
+    for step, *arguments in script:
+        if step == "put":
+            table.put(*arguments)
+            model[tuple(arguments[:2])] = (arguments[2], table.now_ms + 2)
+        elif step == "seal":
+            sealed += bool(table.seal())
+        elif step == "commit" and sealed:
+            table.commit()
+            sealed -= 1
+        elif step == "wait":
+            for _ in range(sealed + bool(table.seal())):
+                table.commit()
+            sealed, table.now_ms = 0, table.now_ms + 1
+            while store.sweep(table.now_ms, 2):
+                pass
+            model = {row: kept for row, kept in model.items() if kept[1] > table.now_ms}
+        for group in (bytes(12), bytes(11) + b"\1", b"\xff" * 12):
+            rows = {s: value for (g, s), (value, _) in model.items() if g == group and value}
+            assert table.rows(group) == rows
+            assert table.get(group, b"a") == rows.get(b"a")
+    if kind == "rocks":
+        store.close()
+
+
+def test_a_purge_takes_the_bytes_off_the_disk(tmp_path):
+    def on_disk():
+        return any(mark in path.read_bytes() for path in tmp_path.iterdir())
+
+    mark = bytes(range(100, 164))
+    for now_ms, present in ((0, True), (50, True), (200, False)):
+        store = RocksStore(tmp_path)
+        if not now_ms:
+            store.apply([(bytes(12), b"slot", mark, 100)])
+        store.sweep(now_ms, 10)
+        store.purge(now_ms, every_ms=10)
+        store.close()
+        assert on_disk() is present
+
+
+def test_state_of_format_1_opens_and_its_campaign_goes_on(tmp_path, monkeypatch):
+    shutil.unpack_archive(stored_state.ARCHIVE, tmp_path, "zip")
+    monkeypatch.setattr("dejavox.detector.now_ms", lambda: stored_state.WRITTEN_MS + 60_000)
+    alerts = []
+    with Detector(state=tmp_path, on_alert=alerts.append) as detector:
+        verdicts = [detector.check(query) for query in stored_state.queries()[3:]]
+    assert [v.verdict for v in verdicts] == ["duplicate", *6 * ["suspect"], "adversarial"]
+    (alert,) = map(orjson.loads, alerts)
+    assert (alert["activity_name"], alert["count"]) == ("Update", 11)
+
+
+def test_state_from_a_later_release_is_refused(tmp_path):
+    Path(tmp_path, "deployment.json").write_text('{"format": 2}')
+    with pytest.raises(DejavoxError, match="upgrade"):
+        Detector(state=tmp_path)

@@ -1,0 +1,252 @@
+"""Injects faults into a real deployment under load, and compares with an undisturbed run."""
+
+import random
+import shutil
+import signal
+import time
+from collections import defaultdict
+
+import orjson
+from confluent_kafka import TopicPartition
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
+
+from dejavox_schemas.internal import Posting, unpack
+from tests.faults.traffic import PARTITIONS, Traffic
+from tests.support import wait_for
+from tests.support.alerts import latest
+from tests.support.deployment import DEJAVOX, Deployment, dejavox
+
+SECRET = "the fault suite's secret"
+
+
+class Suite:
+    """Between faults one worker runs. Every fault takes place while traffic flows."""
+
+    def __init__(self, broker, folder, seed, program=DEJAVOX):
+        self.broker, self.program = broker, program
+        self.deployment = Deployment(broker, folder)
+        self.random = random.Random(seed)
+        self.traffic = Traffic(self.deployment, seed)
+        self.seconds = defaultdict(list)
+        """How long things took, for the long form to report."""
+        self._in_changelog = set()
+
+    def begin(self):
+        """The first start is on a backlog."""
+        self.deployment.create_queries_topic(PARTITIONS)
+        self.traffic.burst(60)
+        self.traffic.finish()
+        self.worker = self._start("a")
+        self._end_round()
+
+    def inject(self, fault):
+        self._round_began = self.deployment.ends(self.deployment.private("buckets"))
+        with self.traffic:
+            self._pause(0.3, 2.5)
+            fault(self)
+            self._pause(0.5, 1.5)
+        self._end_round()
+
+    def kill(self, *, then=lambda: None):
+        self.worker.kill()
+        began = time.monotonic()
+        then()
+        self.worker = self._start(self.worker.state.name)
+        self.seconds["from kill -9 to consuming again"].append(time.monotonic() - began)
+
+    def kill_and_delete_rocksdb(self):
+        self.kill(then=lambda: shutil.rmtree(self.worker.state))
+
+    def kill_with_thinned_changelog(self):
+        """As retention would, this takes away the rows of earlier rounds."""
+        topic = self.deployment.private("buckets")
+        cuts = [TopicPartition(topic, p, end) for p, end in enumerate(self._round_began)]
+        for done in self.deployment.admin.delete_records(cuts).values():
+            done.result()
+        self.kill_and_delete_rocksdb()
+
+    def kill_while_starting(self):
+        self.worker.kill()
+        self.worker = self._start(self.worker.state.name, wait=False)
+        self._pause(2, 12)
+        self.kill()
+
+    def three_workers_and_back(self):
+        workers = [self.worker, *(self._start(name, wait=False) for name in self._spare_folders())]
+        self._shared_by(workers)
+        self._pause(0.5, 2)
+        self.random.shuffle(workers)
+        self.worker = workers.pop()
+        for worker in workers:
+            self._stop(worker)
+            self._pause(0, 1.5)
+        self._shared_by([self.worker])
+
+    def rolling_restart(self):
+        workers = [self.worker, self._start(self._spare_folders()[0])]
+        for n, worker in enumerate(workers):
+            self._stop(worker)
+            workers[n] = self._start(worker.state.name)
+        self._shared_by(workers)
+        self.worker = workers[0]
+        self._stop(workers[1])
+
+    def frozen_worker(self):
+        """It wakes to find that the group has given its partitions to another."""
+        other = self._start(self._spare_folders()[0])
+        self._shared_by([self.worker, other])
+        self._pause(0, 1)
+        self.worker.process.send_signal(signal.SIGSTOP)
+        self._shared_by([other])
+        self._pause(1, 2)
+        self.worker.process.send_signal(signal.SIGCONT)
+        self._shared_by([self.worker, other])
+        self._stop(other)
+
+    def broker_restart(self):
+        self.random.choice([self.broker.stop, self.broker.kill])()
+        self._pause(0, 5)
+        self.broker.start()
+
+    def long_broker_outage(self):
+        """Longer than a send may wait."""
+        self.broker.stop()
+        self._pause(35, 40)
+        self.broker.start()
+
+    def worker_before_its_broker(self):
+        self._stop(self.worker)
+        self.broker.stop()
+        self.worker = self._start(self.worker.state.name, wait=False)
+        wait_for(lambda: "Waiting for it" in self.worker.log, "the worker to miss its broker")
+        assert (self.worker.get("/healthz")[0], self.worker.get("/readyz")[0]) == (200, 503)
+        self.broker.start()
+
+    def refused_send(self, topic=None):
+        private, name = self.deployment.private, self.deployment.name
+        topics = [f"{name}.alerts", *map(private, ("postings", "buckets", "matches", "campaigns"))]
+        topic = topic or self.random.choice(topics)
+        self._limit_records(topic, 200)
+        deadline = time.monotonic() + 5
+        while self.worker.process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.1)
+        self._limit_records(topic, 4 * 2**20)
+        if self.worker.process.poll() is not None:
+            assert f"A record for {topic} was not delivered" in self.worker.log
+        self.kill()
+
+    def verify(self):
+        """Ends the run. Returns the number of campaigns."""
+        deployment, sent = self.deployment, self.traffic.sent
+        names = {name for _, name in sent if name}
+        postings = (
+            m for value in deployment.values(deployment.private("postings")) for m in unpack(value)
+        )
+        assert {m.sighting.id for m in postings if isinstance(m, Posting)} == names
+        junk = {self.traffic.places[n] for n, (_, name) in enumerate(sent) if name is None}
+        assert {(d["partition"], d["offset"]) for d in deployment.read("dead-letters")} == junk
+
+        expected = self._undisturbed()
+        before_closing = deployment.read("alerts")
+        assert _outcomes(before_closing, count=False) == _outcomes(expected, count=False), (
+            "lost alerts"
+        )
+        flagged = {verdict["id"] for verdict in deployment.read("flagged")}
+        assert flagged == {
+            e["data"]["id"] for alert in latest(expected) for e in alert["evidences"]
+        }
+
+        # With a window of a second every finding closes, and gives its final count.
+        self._stop(self.worker)
+        self.worker = self._start(self.worker.state.name, "--window", "1s")
+        wait_for(
+            lambda: all(a["activity_id"] == 3 for a in latest(deployment.read("alerts"))), "closing"
+        )
+        alerts = deployment.read("alerts")
+        assert _outcomes(alerts, count=True) == _outcomes(expected, count=True)
+        ids = defaultdict(set)
+        for alert in alerts:
+            uid, activity = alert["finding_info"]["uid"], alert["activity_id"]
+            ids[uid, activity, alert["severity"]].add(alert["metadata"]["uid"])
+        assert all(len(same) == 1 for same in ids.values())
+        self.repeated_alerts = len(alerts) - len(ids)
+        return len(latest(alerts))
+
+    def _undisturbed(self):
+        path = self.deployment.folder / "undisturbed.jsonl"
+        path.write_bytes(b"\n".join(value for value, _ in self.traffic.sent))
+        scanned = dejavox("scan", path, timeout=900, DEJAVOX_SECRET=SECRET)
+        assert scanned.returncode == 1, scanned.stderr
+        return [orjson.loads(line) for line in scanned.stdout.splitlines()]
+
+    def _end_round(self):
+        self.worker.ready()
+        self.deployment.settle()
+        # Every query is in the changelog, so any of these rounds could be recovered from it.
+        stored = b"".join(self.deployment.values(self.deployment.private("buckets")))
+        names = {name for _, name in self.traffic.sent if name} - self._in_changelog
+        assert not [
+            name for name in names if bytes([0xA0 + len(name)]) + name.encode() not in stored
+        ]
+        self._in_changelog |= names
+
+    def _start(self, state, *flags, wait=True):
+        worker = self.deployment.start(
+            "--partitions",
+            PARTITIONS,
+            *flags,
+            state=state,
+            program=self.program,
+            DEJAVOX_SECRET=SECRET,
+        )
+        return worker.ready() if wait else worker
+
+    def _spare_folders(self):
+        """They hold whatever their last worker left, however stale."""
+        return sorted({"a", "b", "c"} - {self.worker.state.name})
+
+    def _stop(self, worker):
+        began = time.monotonic()
+        assert worker.stop() == 0, worker.log
+        self.seconds["from SIGTERM to exit"].append(time.monotonic() - began)
+
+    def _shared_by(self, workers):
+        self.deployment.shared_by(workers, PARTITIONS)
+
+    def _limit_records(self, topic, size):
+        entry = ConfigEntry(
+            "max.message.bytes", str(size), incremental_operation=AlterConfigOpType.SET
+        )
+        resource = ConfigResource("topic", topic, incremental_configs=[entry])
+        self.deployment.admin.incremental_alter_configs([resource])[resource].result()
+
+    def _pause(self, shortest, longest):
+        time.sleep(self.random.uniform(shortest, longest))
+
+
+FAULTS = [
+    Suite.kill,
+    Suite.kill_and_delete_rocksdb,
+    Suite.kill_with_thinned_changelog,
+    Suite.kill_while_starting,
+    Suite.three_workers_and_back,
+    Suite.rolling_restart,
+    Suite.frozen_worker,
+    Suite.broker_restart,
+    Suite.worker_before_its_broker,
+    Suite.refused_send,
+]
+
+
+def _outcomes(alerts, *, count):
+    """For each finding: the attack that it is about, its severity, and perhaps its members."""
+    outcomes = []
+    for alert in latest(alerts):
+        ids = sorted(evidence["data"]["id"] for evidence in alert["evidences"])
+        worst = max(
+            a["severity_id"]
+            for a in alerts
+            if a["finding_info"]["uid"] == alert["finding_info"]["uid"]
+        )
+        outcomes.append((ids[0].split("-")[0], worst, *((alert["count"], ids) if count else ())))
+    return sorted(outcomes)

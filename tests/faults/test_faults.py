@@ -1,0 +1,50 @@
+"""The short form."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.faults.suite import Suite
+from tests.support.broker import Broker
+
+
+@pytest.fixture
+def new_suite(tmp_path):
+    suites = []
+
+    def make(broker, **options):
+        suites.append(Suite(broker, tmp_path, seed=1, **options))
+        suites[-1].begin()
+        return suites[-1]
+
+    yield make
+    for suite in suites:
+        print(suite.deployment.logs())
+        suite.deployment.close()
+
+
+@pytest.fixture
+def own_broker(tmp_path):
+    broker = Broker(tmp_path).start()
+    yield broker
+    broker.kill()
+
+
+def test_faults_change_no_campaign(own_broker, new_suite):
+    suite = new_suite(own_broker)
+    suite.inject(Suite.kill_with_thinned_changelog)
+    suite.inject(Suite.three_workers_and_back)
+    suite.inject(Suite.broker_restart)
+    suite.inject(lambda s: s.refused_send(f"{s.deployment.name}.alerts"))
+    suite.inject(Suite.worker_before_its_broker)
+    assert suite.verify() > 10
+
+
+def test_the_suite_fails_without_the_delivery_mechanism(broker, new_suite):
+    suite = new_suite(
+        broker, program=[sys.executable, str(Path(__file__).with_name("careless.py"))]
+    )
+    suite.inject(lambda s: s.refused_send(f"{s.deployment.name}.alerts"))
+    with pytest.raises(AssertionError, match="lost alerts"):
+        suite.verify()
