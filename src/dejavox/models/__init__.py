@@ -15,7 +15,7 @@ _ECAPA = "speechbrain/spkrec-ecapa-voxceleb"
 _ONNX = ("onnx", "wespeaker", "titanet")
 _FORMS = (
     "resemblyzer, ecapa, ecapa:FOLDER_OR_REPO, FILE.onnx, onnx:SOURCE, wespeaker:SOURCE, "
-    "titanet:SOURCE or python:MODULE:FACTORY"
+    "titanet:SOURCE or MODULE:FUNCTION"
 )
 
 
@@ -39,8 +39,6 @@ def load_model(spec: str) -> SpeakerModel:
             from dejavox.models.ecapa import Ecapa
 
             return Ecapa(source or _ECAPA)
-    if kind == "python":
-        return _from_entry_point(source)
     if kind not in _ONNX and spec.lower().endswith(".onnx"):
         kind, source = "onnx", spec
     if kind in _ONNX and source:
@@ -48,6 +46,8 @@ def load_model(spec: str) -> SpeakerModel:
             from dejavox.models.onnx import Onnx
 
             return Onnx(source, kind)
+    if re.fullmatch(r"[\w.]+:[\w.]+", spec):
+        return _from_entry_point(spec)
     raise DejavoxError(f"{spec!r} is not a model. Use {_FORMS}.")
 
 
@@ -55,7 +55,7 @@ def _from_entry_point(name: str) -> SpeakerModel:
     try:
         factory = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise DejavoxError(f"Cannot import {name!r} as MODULE:FACTORY: {error}") from None
+        raise DejavoxError(f"Cannot import {name!r} as MODULE:FUNCTION: {error}") from None
     model = factory() if callable(factory) else None
     if not isinstance(model, SpeakerModel) or not isinstance(model.identity, str):
         raise DejavoxError(f"{name}() must return an object with `identity` and `embed(clips)`.")

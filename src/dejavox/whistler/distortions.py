@@ -1,4 +1,4 @@
-"""The fifteen kinds of distortion, and the named settings of them that a calibration may use.
+"""The paper's fifteen kinds of distortion and three more, as named settings.
 
 A variant of a query is made by one setting, or by several joined with " + ". Calibration files
 hold these names, so a setting whose effect changes needs a new name.
@@ -104,8 +104,8 @@ def _speed(x: Samples, rng: Generator, most: float) -> Samples:
     return effects.speed(x, _either_way(rng, most))
 
 
-def _tempo(x: Samples, rng: Generator, most: float) -> Samples:
-    return effects.tempo(x, _either_way(rng, most))
+def _tempo(x: Samples, rng: Generator, least: float, most: float) -> Samples:
+    return effects.tempo(x, rng.uniform(least, most))
 
 
 def _pitch(x: Samples, rng: Generator, most: float) -> Samples:
@@ -124,6 +124,39 @@ def _drop_chunks(x: Samples, rng: Generator, least: int, most: int) -> Samples:
         start = rng.integers(len(x) - length)
         x[start : start + length] = 0
     return x
+
+
+def _cut_chunks(x: Samples, rng: Generator, per_second: float) -> Samples:
+    """The gaps close up, and the clip starts over to keep its length."""
+    count = int(per_second * len(x) / RATE) + 1
+    kept = _drop_chunks(np.ones_like(x), rng, count, count) > 0
+    return np.resize(x[kept], len(x))
+
+
+def _shuffle(x: Samples, rng: Generator, seconds: float) -> Samples:
+    size = int(seconds * RATE)
+    cuts = np.cumsum(rng.integers(size * 2 // 3, size * 4 // 3, 2 * len(x) // size))
+    parts = np.split(x, cuts[cuts < len(x)])
+    return np.concatenate([parts[index] for index in rng.permutation(len(parts))])
+
+
+def _reverse(x: Samples, rng: Generator) -> Samples:
+    return x[::-1].copy()
+
+
+def _gate(x: Samples, rng: Generator, level_db: float) -> Samples:
+    """Turns down every part of the spectrogram that is under `level_db` of its mean power."""
+    spectrum = scipy.signal.stft(x, nperseg=_FRAME)[2]
+    power = np.abs(spectrum) ** 2
+    gains = power / (power + power.mean() * 10 ** (level_db / 10) + 1e-30)
+    return as_samples(scipy.signal.istft(spectrum * gains)[1][: len(x)])
+
+
+def _waver(x: Samples, rng: Generator, most_db: float) -> Samples:
+    """A new gain ten times a second."""
+    knots = np.arange(0, len(x) + RATE // 10, RATE // 10)
+    gains = 10 ** (rng.uniform(-most_db, most_db, len(knots)) / 20)
+    return as_samples(x * np.interp(np.arange(len(x)), knots, gains))
 
 
 def _keep_start(x: Samples, rng: Generator, share: float) -> Samples:
@@ -187,16 +220,23 @@ SETTINGS = {
     "room": _setting("Reverber", _reverberate, 0.2, 0.6),
     "small room": _setting("Reverber", _reverberate, 0.02, 0.06),
     "speed 3%": _setting("TimeScale", _speed, 0.03),
-    "tempo 15%": _setting("TimeScale", _tempo, 0.15),
+    "faster tempo": _setting("TimeScale", _tempo, 1.3, 1.6),
+    "slower tempo": _setting("TimeScale", _tempo, 0.7, 0.85),
     "clip 30%": _setting("Clip", _clip, 0.3),
     "drop 50-150 chunks": _setting("DropChunk", _drop_chunks, 50, 150),
     "drop 5-15 chunks": _setting("DropChunk", _drop_chunks, 5, 15),
+    "cut chunks": _setting("DropChunk", _cut_chunks, 6.5),
     "first 50%": _setting("DropChunk", _keep_start, 0.5),
     "first 80%": _setting("DropChunk", _keep_start, 0.8),
     "drop 10-15 bands": _setting("DropFreq", _drop_frequencies, 10, 15, 400),
     "pitch 3%": _setting("PitchShift", _pitch, 0.03),
     "shift": _setting("TimeShift", _shift, 0.05, 0.6),
     "Griffin-Lim 40 bands": _setting("GriffinLim", _griffin_lim, 40),
-    "Griffin-Lim 80 bands": _setting("GriffinLim", _griffin_lim, 80),
     "LPC order 20": _setting("LPC", _lpc, 20),
+    # Not in the paper. A voice outlives these, and a perturbation tuned to one take does not.
+    "shuffle 300 ms": _setting("Reorder", _shuffle, 0.3),
+    "shuffle 100 ms": _setting("Reorder", _shuffle, 0.1),
+    "reverse": _setting("Reorder", _reverse),
+    "gate": _setting("Gate", _gate, -10),
+    "waver": _setting("Gain", _waver, 6),
 }

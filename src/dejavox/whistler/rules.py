@@ -43,15 +43,17 @@ def published_features(scores: Scores, threshold: float | None) -> Scores:
 
 
 class Linear(Struct, frozen=True, tag="linear", forbid_unknown_fields=True):
-    """Flags a query whose weighted sum of scores is under `least`."""
+    """Flags a query whose weighted sum of scores is under `least`, or its own under `floor`."""
 
     variants: tuple[str, ...]
     weights: tuple[float, ...]
     least: float
+    floor: float
+    """Some examples are stable under distortion, such as a loud overlay, but barely accepted."""
 
     def margin(self, scores: Scores) -> Scores:
         """Negative for a query to flag."""
-        return np.asarray(scores @ np.array(self.weights) - self.least)
+        return np.minimum(scores @ np.array(self.weights) - self.least, scores[:, 0] - self.floor)
 
 
 class OneClass(Struct, frozen=True, tag="one-class SVM", forbid_unknown_fields=True):

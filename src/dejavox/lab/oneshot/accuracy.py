@@ -1,0 +1,65 @@
+"""FraudWhistler's measures, for one detector on held-out trials."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dejavox.lab.oneshot.study import Study
+from dejavox.lab.oneshot.trials import Claim, Example
+from dejavox.whistler.rules import Rule, Scores, Task
+
+
+@dataclass(frozen=True)
+class Defence:
+    variants: Sequence[str]
+    flags: Callable[[Scores], NDArray[np.bool_]]
+    """From a `Scoreboard`'s scores."""
+
+    @staticmethod
+    def of(rule: Rule) -> "Defence":
+        return Defence(rule.variants, lambda scores: rule.margin(scores[..., 0]) < 0)
+
+
+def share(hits: int, total: int) -> dict[str, Any]:
+    return {"hits": hits, "of": total, "rate": hits / total if total else None}
+
+
+def accuracy(
+    study: Study, task: Task, defence: Defence, genuine: list[Claim], examples: list[Example]
+) -> dict[str, Any]:
+    """ACC_ae gives weak and strong examples equal weight, and counts only those that fool."""
+    examples = [e for e in examples if e.weak_for in (task, None)]
+    accepted = study.accepted(task, genuine + [e.claim for e in examples])
+    flags = defence.flags(study.scores(accepted, defence.variants)) if accepted else ()
+    flagged = dict(zip(accepted, map(bool, flags), strict=True))
+
+    def passed(claims: list[Claim]) -> dict[str, Any]:
+        own = [not flagged[claim] for claim in claims if claim in flagged]
+        return share(sum(own), len(own))
+
+    def detected(chosen: list[Example]) -> dict[str, Any]:
+        own = [flagged[e.claim] for e in chosen if e.claim in flagged]
+        return share(sum(own), len(own))
+
+    weak = detected([e for e in examples if e.reached and e.weak_for])
+    strong = detected([e for e in examples if e.reached and not e.weak_for])
+    rates = [half["rate"] for half in (weak, strong) if half["of"]]
+    through = passed([e.claim for e in examples])["hits"]
+    return {
+        "passes": 1 + len(defence.variants),
+        "acc_ae": float(np.mean(rates)) if rates else None,
+        "acc_be": share(passed(genuine)["hits"], len(genuine)),
+        "acc_rob": share(len(examples) - through, len(examples)),
+        "weak": weak,
+        "strong": strong,
+        "passed": passed(genuine),
+        "passed_same_recording": passed([c for c in genuine if not c.other_recording]),
+        "passed_other_recording": passed([c for c in genuine if c.other_recording]),
+        "by_attack": {
+            attack: detected([e for e in examples if e.attack == attack])
+            for attack in dict.fromkeys(e.attack for e in examples)
+        },
+    }

@@ -1,0 +1,151 @@
+"""White-box attacks that make an example offline: FGSM, PGD, CW, FM and UNIV.
+
+Each is a search that raises the claimed speaker's score. It starts at the published budget and
+widens it until the goal is met, since a budget that suits one model fools another not at all.
+`Chase` watches the search, and keeps the audio at the moment it clears each of several bars.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from dejavox.audio import RATE, Samples
+from dejavox.lab.oneshot import masking
+from dejavox.models import Differentiable
+
+Bars = Callable[[Tensor, Tensor], Tensor]
+"""From some rows' numbers and embeddings, to the scores they must reach: shape (rows, bars)."""
+
+_EPSILONS = (0.001, 0.002, 0.004, 0.008, 0.016)
+_STEPS_EACH = 12
+_BISECTIONS = 4
+_UNIVERSAL_EPSILONS = (0.01, 0.02, 0.04)
+
+
+class Chase:
+    """A batch of clips of one length, on their way to being taken for other speakers."""
+
+    def __init__(self, model: Differentiable, x: Tensor, targets: Tensor, bars: Bars) -> None:
+        self.model, self.x, self.targets, self._bars = model, x, targets, bars
+        self.rows = torch.arange(len(x), device=x.device)
+        """Those with a bar still to clear. The others cost nothing."""
+        self.kept: dict[tuple[int, int], Tensor] = {}
+        """By row and bar."""
+        self.latest = x.clone()
+
+    def scores(self, delta: Tensor) -> Tensor:
+        """Of `rows` with this perturbation, with gradients."""
+        rows = self.rows
+        audio = as_sent(self.x[rows] + delta[rows])
+        scores, cleared = self._judge(rows, audio)
+        numbers, places = rows.tolist(), cleared.nonzero().tolist()
+        if new := [(at, bar) for at, bar in places if (numbers[at], bar) not in self.kept]:
+            at, bars = torch.tensor(new, device=rows.device).T
+            found = self._just_past(rows[at], bars, audio.detach()[at])
+            self.kept.update(zip([(numbers[i], bar) for i, bar in new], found, strict=True))
+        self.latest[rows] = audio.detach()
+        self.rows = rows[~cleared.all(dim=1)]
+        return scores
+
+    def _judge(self, rows: Tensor, audio: Tensor) -> tuple[Tensor, Tensor]:
+        embeddings = self.model.forward(audio)
+        scores = (embeddings * self.targets[rows]).sum(dim=1)
+        return scores, scores[:, None] >= self._bars(rows, embeddings.detach())
+
+    @torch.no_grad()
+    def _just_past(self, rows: Tensor, bars: Tensor, past: Tensor) -> Tensor:
+        """Takes back as much of the last step as the bar allows."""
+        short = self.latest[rows]
+        for _ in range(_BISECTIONS):
+            middle = as_sent((short + past) / 2)
+            cleared = self._judge(rows, middle)[1].gather(1, bars[:, None])
+            past, short = middle.where(cleared, past), short.where(cleared, middle)
+        return past
+
+
+Search = Callable[[Chase, Sequence[list[Samples]], Generator], None]
+"""Its second argument is each impostor's other utterances."""
+
+
+def as_sent(audio: Tensor) -> Tensor:
+    """Rounded to 16 bits, with gradients passed straight through."""
+    return ((audio * 32768).round().clamp(-32768, 32767) / 32768).detach() + (
+        audio - audio.detach()
+    )
+
+
+def gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
+    at = at.detach().requires_grad_()
+    return torch.autograd.grad(function(at).sum(), at)[0]
+
+
+def fgsm(chase: Chase, more_speech: Sequence[list[Samples]], rng: Generator) -> None:
+    direction = gradient(chase.scores, torch.zeros_like(chase.x)).sign()
+    for epsilon in _EPSILONS:
+        if len(chase.rows):
+            chase.scores(epsilon * direction)
+
+
+def pgd(chase: Chase, more_speech: Sequence[list[Samples]], rng: Generator) -> None:
+    delta = torch.zeros_like(chase.x)
+    for epsilon in np.repeat(_EPSILONS, _STEPS_EACH).tolist():
+        if len(chase.rows):
+            step = epsilon / 5 * gradient(chase.scores, delta).sign()
+            delta = (delta + step).clamp(-epsilon, epsilon)
+
+
+def cw(chase: Chase, more_speech: Sequence[list[Samples]], rng: Generator) -> None:
+    """Carlini and Wagner's: the score, traded against the perturbation's energy."""
+    _trade(chase, lambda delta, rows: delta.square().sum(dim=1))
+
+
+def fm(chase: Chase, more_speech: Sequence[list[Samples]], rng: Generator) -> None:
+    """Frequency masking: the score, traded against what the speech does not mask."""
+    limit = masking.threshold(chase.x)
+    _trade(chase, lambda delta, rows: masking.audible(delta, limit[rows]))
+
+
+def _trade(chase: Chase, cost: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Adam, with the cost's weight falling a hundredfold over the run."""
+    delta = torch.zeros_like(chase.x, requires_grad=True)
+    adam = torch.optim.Adam([delta], lr=3e-4)
+    for weight in np.geomspace(3, 0.03, 80).tolist():
+        if len(rows := chase.rows):
+            loss = weight * cost(delta[rows], rows) - chase.scores(delta)
+            (delta.grad,) = torch.autograd.grad(loss.sum(), delta)
+            adam.step()
+
+
+def univ(chase: Chase, more_speech: Sequence[list[Samples]], rng: Generator) -> None:
+    """One second, tiled. It is made on the impostor's other utterances, and never on this one."""
+    length = chase.x.shape[1]
+
+    def tiled(second: Tensor) -> Tensor:
+        return second.repeat(1, length // RATE + 1)[:, :length]
+
+    def on_other_speech(second: Tensor) -> Tensor:
+        rows = chase.rows
+        drawn = [more_speech[row][rng.integers(len(more_speech[row]))] for row in rows.tolist()]
+        speech = np.stack([np.resize(np.roll(x, rng.integers(len(x))), length) for x in drawn])
+        audio = torch.from_numpy(speech).to(second.device) + tiled(second[rows])
+        return chase.model.forward(audio) * chase.targets[rows]
+
+    second = chase.x.new_zeros(len(chase.x), RATE)
+    momentum = torch.zeros_like(second)
+    for step, epsilon in enumerate(np.repeat(_UNIVERSAL_EPSILONS, 24).tolist()):
+        if step % 4 == 0 and len(chase.rows):
+            chase.scores(tiled(second))
+        if len(chase.rows):
+            # Not by sign, which would fill the budget with white noise that no voice has.
+            momentum = 0.8 * momentum + normalize(gradient(on_other_speech, second))
+            size = epsilon / 16 * RATE**0.5
+            second = (second + size * normalize(momentum)).clamp(-epsilon, epsilon)
+    if len(chase.rows):
+        chase.scores(tiled(second))
+
+
+ATTACKS: dict[str, Search] = {"FGSM": fgsm, "PGD": pgd, "CW": cw, "FM": fm, "UNIV": univ}

@@ -1,0 +1,156 @@
+"""The one-shot part of `dejavox evaluate`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+from numpy.random import Generator
+
+from dejavox.audio import effects
+from dejavox.errors import DejavoxError
+from dejavox.lab.corpus import Clip
+from dejavox.lab.oneshot.accuracy import Defence, accuracy, share
+from dejavox.lab.oneshot.baselines import baselines
+from dejavox.lab.oneshot.study import Plan, Study
+from dejavox.lab.oneshot.trials import GALLERY, Claim, Example
+from dejavox.models import is_service
+from dejavox.whistler.rules import Linear, Task
+
+FULL = Plan(attempts=20, held_out_attempts=32)
+QUICK = Plan(seconds=1.6, trials=24, attempts=2, held_out_attempts=2, passes=5)
+
+# The adaptive attacker's budgets, attempts at each, and steps.
+_ADAPTIVE = {FULL: ((0.001, 0.003, 0.01, 0.03), 12, 40), QUICK: ((0.01,), 2, 8)}
+_ROOM_RT60_S, _ROOM_DIRECT_DB, _ROOM_SNR_DB = 0.3, 10, 30
+_TASKS: tuple[Task, ...] = get_args(Task)
+_UNDEFENDED = Defence((), lambda scores: np.zeros(len(scores), bool))
+
+
+def measure(
+    clips: list[Clip],
+    model: str,
+    *,
+    quick: bool,
+    seed: int,
+    cache: Path,
+    progress: Callable[[str], None],
+) -> dict[str, Any]:
+    """Plain data, for `pages/oneshot.html`. A model without gradients gets genuine trials only."""
+    if is_service(model):
+        raise DejavoxError("The lab attacks only a model in its own process, never a service.")
+    size = QUICK if quick else FULL
+    study = Study(clips, model, _TASKS, replace(size, seed=seed), cache=cache, progress=progress)
+    rules = {task: study.fitted(task) for task in _TASKS}
+    defences = {task: _defences(study, task, rules[task]) for task in _TASKS}
+    genuine, examples = study.held_out.genuine, []
+    if study.attacker:
+        from dejavox.lab.oneshot.attacks import ATTACKS
+
+        examples = study.examples(study.held_out, list(ATTACKS), size.held_out_attempts)
+
+    def table(task: Task, genuine: list[Claim], examples: list[Example]) -> dict[str, Any]:
+        return {n: accuracy(study, task, d, genuine, examples) for n, d in defences[task].items()}
+
+    tasks = {}
+    for task in _TASKS:
+        progress(f"Detectors, for {task}")
+        tasks[task] = {
+            "threshold": study.recogniser(task).threshold,
+            "variants": list(rules[task].variants),
+            "detectors": table(task, genuine, examples),
+        }
+    progress("A simulated room")
+    rng = np.random.default_rng(seed)
+    spoken = [_in_room(claim, rng) for claim in genuine[::2]]
+    strong = [e for e in examples if e.reached and not e.weak_for]
+    played = [replace(e, claim=_in_room(e.claim, rng)) for e in strong]
+    return {
+        "model": study.scorer.identity,
+        "seconds": size.seconds,
+        "gallery": GALLERY,
+        "speakers": {"fitted": study.seen.speakers, "held_out": study.held_out.speakers},
+        "genuine": {"fitted": len(study.seen.genuine), "held_out": len(genuine)},
+        "genuine_median": _median(study.scores(genuine)[:, 0, 0].tolist()),
+        "attacks": _attacks(study, examples),
+        "tasks": tasks,
+        "room": {
+            "rt60_s": _ROOM_RT60_S,
+            "direct_db": _ROOM_DIRECT_DB,
+            "snr_db": _ROOM_SNR_DB,
+            "detectors": table("verification", spoken, played),
+        },
+        "adaptive": _adaptive(study, rules["verification"], defences["verification"], size),
+    }
+
+
+def _defences(study: Study, task: Task, fitted: Linear) -> dict[str, Defence]:
+    return {
+        "Fitted": Defence.of(fitted),
+        "Fitted on genuine trials alone": Defence.of(study.fitted(task, with_examples=False)),
+        "Published preset": Defence.of(study.published(task)),
+        **baselines(study, task),
+        "No defence": _UNDEFENDED,
+    }
+
+
+def _attacks(study: Study, examples: list[Example]) -> list[dict[str, Any]]:
+    def outcome(own: list[Example]) -> dict[str, Any]:
+        reached = [e for e in own if e.reached]
+        return share(len(reached), len(own)) | {
+            "snr_db": _median([e.snr_db for e in reached]),
+            "score": _median(study.scores([e.claim for e in reached])[:, 0, 0].tolist()),
+        }
+
+    return [
+        {"attack": attack}
+        | {
+            aim or "strong": outcome(
+                [e for e in examples if (e.attack, e.weak_for) == (attack, aim)]
+            )
+            for aim in (*_TASKS, None)
+        }
+        for attack in dict.fromkeys(e.attack for e in examples)
+    ]
+
+
+def _adaptive(
+    study: Study, rule: Linear, defences: dict[str, Defence], size: Plan
+) -> list[dict[str, Any]]:
+    """It is aimed at the fitted rule. The others are shown the same examples."""
+    if not study.attacker:
+        return []
+    from dejavox.lab.oneshot.adaptive import adaptive
+
+    (epsilons, count, steps), rows = _ADAPTIVE[size], []
+    attempts = study.attempts(study.held_out, "adaptive", count)
+    threshold = study.recogniser("verification").threshold
+    assert threshold is not None
+    for epsilon in epsilons:
+        study.progress(f"The adaptive attack, within {epsilon}")
+        name = repr(("adaptive", epsilon, steps, rule.variants, np.round(rule.weights, 1).tolist()))
+        search = adaptive(rule, threshold, epsilon, steps)
+        made = [
+            e
+            for e in study.attacker.make(name, attempts, study.plan.seed, search)
+            if not e.weak_for
+        ]
+        success = {}
+        for detector, defence in defences.items():
+            stopped = accuracy(study, "verification", defence, [], made)["acc_rob"]
+            success[detector] = share(stopped["of"] - stopped["hits"], stopped["of"])
+        snr_db = _median([e.snr_db for e in made])
+        rows.append({"epsilon": epsilon, "steps": steps, "snr_db": snr_db, "success": success})
+    return rows
+
+
+def _in_room(claim: Claim, rng: Generator) -> Claim:
+    heard = effects.room(claim.samples, _ROOM_RT60_S, rng, direct_db=_ROOM_DIRECT_DB)
+    return replace(
+        claim, name=f"room {claim.name}", samples=effects.noise(heard, _ROOM_SNR_DB, rng)
+    )
+
+
+def _median(values: list[float]) -> float | None:
+    return float(np.median(values)) if values else None

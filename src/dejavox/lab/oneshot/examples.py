@@ -1,0 +1,111 @@
+"""Adversarial examples: one search gives a weak example for each task, and one strong example."""
+
+import hashlib
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dejavox.audio import Samples
+from dejavox.lab.oneshot import attacks
+from dejavox.lab.oneshot.tasks import Recogniser
+from dejavox.lab.oneshot.trials import Attempt, Example
+from dejavox.models import Differentiable, Embeddings
+from dejavox.whistler.rules import Scores
+
+_MARGIN = 0.005
+_CODE = ("adaptive", "attacks", "examples", "masking")
+_BATCH = {"cpu": 12, "cuda": 256}
+
+
+@dataclass(frozen=True)
+class Attacker:
+    model: Differentiable
+    enrolments: Mapping[str, Embeddings]
+    recognisers: Sequence[Recogniser]
+    genuine_scores: Scores
+    """A strong example is pushed to a score from the middle half of these."""
+    cache: Path
+
+    def make(
+        self, name: str, attempts: list[Attempt], seed: int, search: attacks.Search | None = None
+    ) -> list[Example]:
+        """`name` is in `ATTACKS`, or else tells this `search` from every other."""
+        alike: dict[int, list[Attempt]] = {}
+        for attempt in attempts:
+            alike.setdefault(len(attempt.claim.samples), []).append(attempt)
+        size = _BATCH[self.model.device.type]
+        batches = [same[i : i + size] for same in alike.values() for i in range(0, len(same), size)]
+        return [
+            example
+            for index, batch in enumerate(batches)
+            for example in self._batch(name, batch, (seed, index), search or attacks.ATTACKS[name])
+        ]
+
+    def _batch(
+        self, name: str, attempts: list[Attempt], seed: tuple[int, int], search: attacks.Search
+    ) -> list[Example]:
+        rng = np.random.default_rng(seed)
+        x = np.stack([attempt.claim.samples for attempt in attempts])
+        galleries = np.array([[self.enrolments[e] for e in a.claim.enrolments] for a in attempts])
+        goals = np.quantile(self.genuine_scores, rng.uniform(0.25, 0.75, len(attempts)))
+
+        def bars(rows: torch.Tensor, embeddings: torch.Tensor) -> torch.Tensor:
+            at = rows.tolist()
+            scores = np.einsum("red,rd->re", galleries[at], embeddings.cpu().numpy())
+            weak = np.array([recogniser.bar(scores) + _MARGIN for recogniser in self.recognisers])
+            return embeddings.new_tensor(np.c_[weak.T, np.maximum(weak.max(axis=0), goals[at])])
+
+        aims = [*(recogniser.task for recogniser in self.recognisers), None]
+
+        def run() -> dict[str, NDArray[np.generic]]:
+            start, targets = (
+                torch.tensor(a, device=self.model.device) for a in (x, galleries[:, 0])
+            )
+            chase = attacks.Chase(self.model, start, targets, bars)
+            search(chase, [attempt.more_speech for attempt in attempts], rng)
+            audio = chase.latest[:, None].repeat(1, len(aims), 1)
+            reached = np.zeros(audio.shape[:2], bool)
+            for at, kept in chase.kept.items():
+                audio[at], reached[at] = kept, True
+            return {"pcm": (audio * 32768).short().cpu().numpy(), "reached": reached}
+
+        # Rounded, since the last bits of a score depend on the batch that it was in.
+        limits = [r.threshold and round(r.threshold, 4) for r in self.recognisers]
+        key = [self.model.identity, name, seed, aims, limits, goals.round(3).tolist()]
+        key.append([attempt.claim.enrolments for attempt in attempts])
+        made = self._cached(repr(key).encode() + x.tobytes(), run)
+        examples = []
+        for row, attempt in enumerate(attempts):
+            for column, aim in enumerate(aims):
+                audio = made["pcm"][row, column].astype(np.float32) / 32768
+                claim = replace(attempt.claim, name=f"{attempt.claim.name} {aim}", samples=audio)
+                reached = bool(made["reached"][row, column])
+                examples.append(Example(claim, name, aim, reached, _snr_db(x[row], audio)))
+        return examples
+
+    def _cached(
+        self, key: bytes, run: Callable[[], dict[str, NDArray[np.generic]]]
+    ) -> dict[str, NDArray[np.generic]]:
+        """A change to the attacks' code makes new examples too."""
+        code = [Path(__file__).with_name(f"{name}.py").read_bytes() for name in _CODE]
+        file = (
+            self.cache / f"one-shot-{hashlib.sha256(b''.join([key, *code])).hexdigest()[:32]}.npz"
+        )
+        if not file.exists():
+            made = run()
+            self.cache.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self.cache, delete=False) as partial:
+                np.savez(partial, allow_pickle=False, **made)
+            Path(partial.name).replace(file)
+        with np.load(file, allow_pickle=False) as stored:
+            return dict(stored)
+
+
+def _snr_db(original: Samples, changed: Samples) -> float:
+    added = changed - original
+    return float(10 * np.log10((original @ original + 1e-12) / (added @ added + 1e-12)))

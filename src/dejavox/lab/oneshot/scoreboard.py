@@ -1,0 +1,54 @@
+"""Scores of claims under distortions. Each is worked out once, and shared by every detector."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from dejavox.errors import DejavoxError
+from dejavox.lab.oneshot.trials import Claim
+from dejavox.whistler.distortions import UNDISTORTED, distort
+from dejavox.whistler.rules import Scores
+from dejavox.whistler.scoring import Match, Scorer
+
+_BATCH = 128
+
+
+class Scoreboard:
+    def __init__(self, scorer: Scorer, seed: int) -> None:
+        self._scorer, self._seed = scorer, seed
+        self._known: dict[tuple[Claim, str, int], list[float]] = {}
+
+    def __call__(self, claims: Sequence[Claim], variants: Sequence[str] = ()) -> Scores:
+        """Shape (claims, 1 + variants, enrolments). A variant listed again is drawn again."""
+        seen: Counter[str] = Counter()
+        columns = []
+        for variant in (UNDISTORTED, *variants):
+            columns.append((variant, seen[variant]))
+            seen[variant] += 1
+        cells = [(claim, *column) for claim in claims for column in columns]
+        missing = [cell for cell in cells if cell not in self._known]
+        for start in range(0, len(missing), _BATCH):
+            self._score(missing[start : start + _BATCH])
+        shape = len(claims), len(columns), -1 if claims else 1
+        return np.reshape([self._known[cell] for cell in cells], shape)
+
+    def _score(self, cells: list[tuple[Claim, str, int]]) -> None:
+        asked = []
+        for claim, variant, draw in cells:
+            key = hashlib.sha256(repr((self._seed, claim.name, variant, draw)).encode()).digest()
+            x = distort(claim.samples, variant, np.random.default_rng(int.from_bytes(key)))
+            asked += [(x, enrolment) for enrolment in claim.enrolments]
+        scores = iter(scores_of(self._scorer.score(asked)))
+        for cell in cells:
+            self._known[cell] = [next(scores) for _ in cell[0].enrolments]
+
+
+def scores_of(matches: list[Match | None]) -> list[float]:
+    scores = [match.score for match in matches if match]
+    if len(scores) < len(matches):
+        raise DejavoxError("Each speaker of the corpus must be enrolled at the service, by name.")
+    if not np.isfinite(scores).all():
+        raise DejavoxError("The model gave a score that is not a number.")
+    return scores

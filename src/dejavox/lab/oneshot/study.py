@@ -1,0 +1,154 @@
+"""One model and one corpus: rules are fitted on half of the speakers, and tried on the others."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dejavox.errors import DejavoxError
+from dejavox.lab.corpus import Clip
+from dejavox.lab.oneshot.scoreboard import Scoreboard, scores_of
+from dejavox.lab.oneshot.tasks import Recogniser, recogniser
+from dejavox.lab.oneshot.trials import Attempt, Claim, Example, Population, cut
+from dejavox.models import Differentiable, is_service, load_model
+from dejavox.whistler import fitting
+from dejavox.whistler.rules import PUBLISHED_VARIANTS, Linear, OneClass, Scores, Task
+from dejavox.whistler.scoring import Gallery, Scorer
+
+if TYPE_CHECKING:
+    from dejavox.lab.oneshot.examples import Attacker
+
+FITTED_ON = ("PGD", "CW", "FM")
+"""FGSM and UNIV are left for a rule to meet unprepared."""
+
+_LEAST_TRIALS = 10
+
+
+@dataclass(frozen=True)
+class Plan:
+    seconds: float = 3.0
+    """Of one trial."""
+    trials: int = 400
+    """Genuine ones, at most, in each half."""
+    attempts: int = 16
+    """With each attack, to fit on."""
+    held_out_attempts: int = 16
+    passes: int = 9
+    false_flags: float = 0.03
+    threshold: float | None = None
+    """The verifier's. Else one is found from impostor trials."""
+    seed: int = 0
+
+
+class Study:
+    def __init__(
+        self,
+        clips: Sequence[Clip],
+        model: str,
+        tasks: Sequence[Task],
+        plan: Plan,
+        *,
+        cache: Path,
+        progress: Callable[[str], None],
+        token: str | None = None,
+    ) -> None:
+        self.plan, self.progress, self._tasks, self._cache = plan, progress, tasks, cache
+        progress("Enrolling speakers")
+        rng = np.random.default_rng(plan.seed)
+        pieces = [cut(clips, half, plan.seconds, plan.trials, rng) for half in ("tune", "report")]
+        self.seen, self.held_out = (Population(p, rng, enrolled=is_service(model)) for p in pieces)
+        self.scorer: Scorer
+        if is_service(model):
+            from dejavox.whistler.service import Service
+
+            self.scorer = Service(model, token)
+        else:
+            loaded = load_model(model)
+            self.scorer = Gallery(loaded, self.seen.enrol(loaded) | self.held_out.enrol(loaded))
+        self.scores = Scoreboard(self.scorer, plan.seed)
+        self._impostors = self.seen.impostors()
+
+    def recogniser(self, task: Task) -> Recogniser:
+        if self.plan.threshold is not None and task != "closed-set":
+            return Recogniser(task, self.plan.threshold)
+        return recogniser(task, self._impostor_scores)
+
+    def accepted(self, task: Task, claims: Sequence[Claim]) -> list[Claim]:
+        accepts = self.recogniser(task).accepts(self.scores(claims)[:, 0])
+        return [claim for claim, yes in zip(claims, accepts, strict=True) if yes]
+
+    def genuine(self, task: Task, population: Population) -> list[Claim]:
+        """Those that the recogniser accepts, since no other is ever checked."""
+        claims = self.accepted(task, population.genuine)
+        if len(claims) < _LEAST_TRIALS or len({claim.person for claim in claims}) < 2:
+            raise DejavoxError(
+                f"The model accepts only {len(claims)} of {len(population.genuine)} genuine "
+                f"trials in one half of the corpus. Check the threshold, or use more speech."
+            )
+        return claims
+
+    def genuine_scores(self, task: Task, variants: Sequence[str]) -> Scores:
+        """To fit on."""
+        return self.scores(self.genuine(task, self.seen), variants)[..., 0]
+
+    def example_scores(self, task: Task, variants: Sequence[str]) -> Scores | None:
+        """To fit on. None if no example fools the model."""
+        made = [e.claim for e in self.seen_examples if e.reached and e.weak_for in (task, None)]
+        return self.scores(made, variants)[..., 0] if made else None
+
+    def fitted(self, task: Task, *, with_examples: bool = True) -> Linear:
+        examples = self.example_scores(task, fitting.POOL) if with_examples else None
+        self.progress(f"Choosing distortions for {task}")
+        if examples is not None:
+            fit = fitting.against(examples, self.plan.passes)
+        else:
+            threshold = self.recogniser("verification").threshold
+            assert threshold is not None
+            fit = fitting.without_examples(threshold, self.plan.passes)
+        speakers = [claim.person for claim in self.genuine(task, self.seen)]
+        genuine = self.genuine_scores(task, fitting.POOL)
+        return fitting.fit_linear(fit, genuine, speakers, self.plan.false_flags)
+
+    def published(self, task: Task) -> OneClass:
+        genuine = self.genuine_scores(task, PUBLISHED_VARIANTS)
+        return fitting.fit_published(genuine, self.recogniser(task).threshold)
+
+    @cached_property
+    def attacker(self) -> "Attacker | None":
+        """Only a model in this process is ever attacked, and only one with gradients."""
+        gallery = self.scorer
+        if not (isinstance(gallery, Gallery) and isinstance(gallery.model, Differentiable)):
+            return None
+        from dejavox.lab.oneshot.examples import Attacker
+
+        recognisers = [self.recogniser(task) for task in self._tasks]
+        genuine = self.genuine_scores(self._tasks[0], ())[:, 0]
+        return Attacker(gallery.model, gallery.enrolments, recognisers, genuine, self._cache)
+
+    @cached_property
+    def seen_examples(self) -> list[Example]:
+        return self.examples(self.seen, FITTED_ON, self.plan.attempts)
+
+    def examples(self, population: Population, attacks: Sequence[str], count: int) -> list[Example]:
+        made = []
+        for attack in attacks if count and self.attacker else ():
+            assert self.attacker
+            self.progress(f"{count} attempts with {attack}")
+            made += self.attacker.make(
+                attack, self.attempts(population, attack, count), self.plan.seed
+            )
+        return made
+
+    def attempts(self, population: Population, label: str, count: int) -> list[Attempt]:
+        """An impostor who is accepted with no perturbation makes no adversarial example."""
+        drawn = population.attempts(2 * count + 4, label, self.plan.seed)
+        claims = [attempt.claim for attempt in drawn]
+        lucky = {claim for task in self._tasks for claim in self.accepted(task, claims)}
+        return [attempt for attempt in drawn if attempt.claim not in lucky][:count]
+
+    @cached_property
+    def _impostor_scores(self) -> Scores:
+        return np.array(scores_of(self.scorer.score(self._impostors)))

@@ -1,0 +1,173 @@
+"""A corpus cut into genuine trials, and into attempts for an attacker to start from."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from dejavox.audio import RATE, Samples
+from dejavox.errors import DejavoxError, Rejected
+from dejavox.lab.corpus import Clip, Half, distinct
+from dejavox.models import Embeddings, SpeakerModel, centroid
+from dejavox.whistler.rules import Task
+
+GALLERY = 5
+"""The speakers that identification chooses among."""
+
+_ENROLMENT_PIECES = 3
+# For each piece. Only a service spends a model pass on each.
+_IMPOSTORS, _SERVICE_IMPOSTORS = 50, 5
+# So that a few talkative speakers do not make up most of the trials.
+_PIECES_PER_SPEAKER = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    name: str
+    speaker: str
+    recording: str
+    samples: Samples
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    name: str
+    """Seeds its distortions."""
+    samples: Samples
+    person: str
+    """Who is claimed."""
+    enrolments: tuple[str, ...]
+    """The claimed one, and then rivals for identification. An impostor's own is the first rival."""
+    other_recording: bool = False
+    """Whether a genuine trial's enrolment comes from other recordings."""
+
+
+@dataclass(frozen=True, eq=False)
+class Attempt:
+    claim: Claim
+    """An impostor's, with no perturbation yet."""
+    more_speech: list[Samples]
+    """Other utterances by the impostor."""
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    claim: Claim
+    attack: str
+    weak_for: Task | None
+    """The task whose bar it stopped just past. With none, it was pushed to a genuine score."""
+    reached: bool
+    """If not, it is where the search gave up."""
+    snr_db: float
+
+
+def cut(
+    clips: Sequence[Clip], half: Half, seconds: float, most: int, rng: Generator
+) -> list[Piece]:
+    """About `most` pieces, by speakers of one half who are nowhere in the other."""
+    spoken: dict[str, list[Clip]] = defaultdict(list)
+    for clip in distinct(clips):
+        if clip.speaker:
+            spoken[clip.speaker].append(clip)
+    own = [name for name in sorted(spoken) if all(clip.half == half for clip in spoken[name])]
+    # A small run still needs a gallery's worth of speakers, and some to spare.
+    each = min(_PIECES_PER_SPEAKER, max(2, most // (GALLERY + 3)))
+    pieces: list[Piece] = []
+    for index in rng.permutation(len(own)):
+        found = _pieces(spoken[own[index]], int(seconds * RATE), each)
+        pieces += found if len(found) > 1 else []
+        if len(pieces) >= most:
+            break
+    if (speakers := len({piece.speaker for piece in pieces})) <= GALLERY:
+        raise DejavoxError(
+            f"The corpus's '{half}' half has {speakers} named speakers with two clips, or with "
+            f"{2 * seconds:g} s of speech, and needs {GALLERY + 1}. Use at least 20 speakers."
+        )
+    return pieces
+
+
+def _pieces(clips: list[Clip], length: int, most: int) -> list[Piece]:
+    """A clip shorter than `length` is one piece."""
+    pieces = []
+    for clip in clips:
+        try:
+            x = clip.samples()
+        except Rejected:
+            continue
+        for start in range(0, max(len(x) - length, 0) + 1, length):
+            name = f"{clip.speaker}/{clip.recording}@{start}"
+            pieces.append(Piece(name, clip.speaker, clip.recording, x[start : start + length]))
+        if len(pieces) >= most:
+            break
+    return pieces[:most]
+
+
+class Population:
+    """The speakers of one half. Each piece is a trial against other pieces of its speaker."""
+
+    def __init__(self, pieces: list[Piece], rng: Generator, *, enrolled: bool = False) -> None:
+        """With `enrolled`, the speakers are enrolled elsewhere, under their own names."""
+        self._pieces, self._rng, self._enrolled = pieces, rng, enrolled
+        self._spoken: dict[str, list[Piece]] = defaultdict(list)
+        for piece in pieces:
+            self._spoken[piece.speaker].append(piece)
+        self.speakers = len(self._spoken)
+        self._sources = {piece: self._enrol_from(piece) for piece in pieces}
+        self.genuine = [
+            Claim(
+                piece.name,
+                piece.samples,
+                piece.speaker,
+                self._enrolments([piece]),
+                other_recording=enrolled or self._sources[piece][0].recording != piece.recording,
+            )
+            for piece in pieces
+        ]
+
+    def enrol(self, model: SpeakerModel) -> dict[str, Embeddings]:
+        rows = dict(zip(self._pieces, model.embed([p.samples for p in self._pieces]), strict=True))
+        return {
+            piece.name: centroid(np.stack([rows[source] for source in sources]))
+            for piece, sources in self._sources.items()
+        }
+
+    def impostors(self) -> list[tuple[Samples, str]]:
+        """Each piece against the enrolments of some other speakers."""
+        count = _SERVICE_IMPOSTORS if self._enrolled else _IMPOSTORS
+        return [
+            (piece.samples, other.speaker if self._enrolled else other.name)
+            for piece in self._pieces
+            for other in self._strangers([piece], count)
+        ]
+
+    def attempts(self, count: int, label: str, seed: int) -> list[Attempt]:
+        """The same for one label and seed, whatever was drawn before."""
+        self._rng = np.random.default_rng([seed, *label.encode()])
+        attempts = []
+        for index in range(count):
+            victim, source = self._strangers([], 2)
+            name, enrolments = f"{label} {index} {source.name}", self._enrolments([victim, source])
+            others = [p.samples for p in self._spoken[source.speaker] if p is not source]
+            attempts.append(
+                Attempt(Claim(name, source.samples, victim.speaker, enrolments), others)
+            )
+        return attempts
+
+    def _enrol_from(self, trial: Piece) -> list[Piece]:
+        """Other recordings where the speaker has any, as in use. Else the rest of this one."""
+        others = [piece for piece in self._spoken[trial.speaker] if piece is not trial]
+        usable = [piece for piece in others if piece.recording != trial.recording] or others
+        return [usable[i] for i in self._rng.permutation(len(usable))[:_ENROLMENT_PIECES]]
+
+    def _enrolments(self, first: list[Piece]) -> tuple[str, ...]:
+        if self._enrolled:  # Each rival would cost a service another pass.
+            return (first[0].speaker,)
+        return tuple(p.name for p in first + self._strangers(first, GALLERY + 1 - len(first)))
+
+    def _strangers(self, taken: list[Piece], count: int) -> list[Piece]:
+        """A piece from each of `count` more speakers."""
+        free = sorted(self._spoken.keys() - {piece.speaker for piece in taken})
+        chosen = [self._spoken[free[i]] for i in self._rng.permutation(len(free))[:count]]
+        return [pieces[self._rng.integers(len(pieces))] for pieces in chosen]
