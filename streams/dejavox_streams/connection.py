@@ -104,8 +104,8 @@ async def partition_counts(client: AIOKafkaAdminClient) -> dict[str, int]:
 def require(topic: str, found: dict[str, int]) -> None:
     if topic not in found:
         raise DejavoxError(
-            f"The topic {topic} does not exist, or this user may not see it. Check --name, or "
-            f"start a worker, which creates it."
+            f"The topic {topic} does not exist, or this user may not see it. Check --name and "
+            f"--topic. A worker, or `dejavox topics create`, makes the topics."
         )
 
 
@@ -161,9 +161,13 @@ def _failure(cause: BaseException, settings: Settings) -> DejavoxError:
         return DejavoxError(
             f"{where} refused the SASL mechanism, user or password. {explain(cause)}"
         )
+    if "AuthorizationFailed" in type(cause).__name__:
+        return DejavoxError(
+            f"{where} denied this user a right; `dejavox doctor` says which. {explain(cause)}"
+        )
     if isinstance(cause, OSError) or getattr(cause, "retriable", False):
         return Unreachable(
-            f"Cannot reach {where}; check the address, and whether it needs TLS or SASL. "
-            f"{explain(cause)}"
+            f"Cannot reach {where}; check the address, and whether it needs TLS, a client "
+            f"certificate or SASL. {explain(cause)}"
         )
     return DejavoxError(f"{where} refused a request. {explain(cause)}")

@@ -121,7 +121,7 @@ async def survey(
     for answer in await admin.describe_configs(resources):
         for code, _, _, name, entries in answer.resources:
             if code:
-                raise for_code(code)(f"describing the configuration of {name}")
+                raise for_code(code)(f"{name} (DescribeConfigs)")
             actual, wanted = {key: value for key, value, *_ in entries}, private[name].config
             if differing := [key for key in wanted if actual.get(key) != wanted[key]]:
                 # The request replaces all that is set on the topic, so the rest is sent back too.
@@ -140,13 +140,16 @@ def durability(settings: Settings, brokers: int) -> tuple[int, dict[str, str]]:
     return replication, {"min.insync.replicas": str(2 if replication >= 3 else 1)}
 
 
-async def _create(admin: AIOKafkaAdminClient, topics: list[Topic], settings: Settings) -> None:
+async def ask_to_create(
+    admin: AIOKafkaAdminClient, topics: list[Topic], settings: Settings, *, dry_run: bool = False
+) -> None:
     replication, config = durability(settings, len((await admin.describe_cluster())["brokers"]))
     answer = await admin.create_topics(
         [
             NewTopic(t.name, t.partitions, replication, topic_configs=config | t.config)
             for t in topics
-        ]
+        ],
+        validate_only=dry_run,
     )
     for name, code, message in answer.topic_errors:
         if code and for_code(code) is not TopicAlreadyExistsError:
@@ -156,6 +159,10 @@ async def _create(admin: AIOKafkaAdminClient, topics: list[Topic], settings: Set
                 f"The topic {name} does not exist, or this user may not see it, and it could not "
                 f"be created ({message}). `dejavox topics` shows what an administrator must set up."
             )
+
+
+async def _create(admin: AIOKafkaAdminClient, topics: list[Topic], settings: Settings) -> None:
+    await ask_to_create(admin, topics, settings)
     for _ in range(100):
         if {topic.name for topic in topics} <= (await connection.partition_counts(admin)).keys():
             return

@@ -25,6 +25,7 @@ class Topics:
     def __init__(self, settings: Settings) -> None:
         self._rules = settings.rules
         name = settings.name
+        self.groups = (name, f"{name}.distortion")
         self.queries = settings.topic
         self.alerts = f"{name}.alerts"
         self.flagged = f"{name}.flagged"

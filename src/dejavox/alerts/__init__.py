@@ -6,11 +6,13 @@ import msgspec
 
 from dejavox.alerts import cef, ecs, ocsf
 from dejavox.settings import Settings
-from dejavox_schemas.finding import Finding
+from dejavox_schemas.finding import Finding, Member
 
 # Splunk cuts events at 10,000 bytes.
 MAX_BYTES = 9_900
 
+_FEWEST_MEMBERS = 5
+_SHORT_CHARS = 64
 _FORMATS = {"ocsf": ocsf.render, "ecs": ecs.render, "cef": cef.render}
 
 
@@ -20,18 +22,36 @@ class Formatter:
         self._secret = secret if settings.pseudonymise else None
 
     def __call__(self, finding: Finding) -> bytes:
-        """Members are left off the end of the list until the line fits."""
+        """Long text is cut short only where it would crowd the members out."""
         members = finding.members
         if secret := self._secret:
             members = [
                 msgspec.structs.replace(member, speaker=pseudonym(member.speaker, secret))
                 for member in members
             ]
+        line, listed = self._fit(finding, members)
+        if listed < min(len(members), _FEWEST_MEMBERS):
+            line, _ = self._fit(finding, [_shorten(member) for member in members])
+        return line
+
+    def _fit(self, finding: Finding, members: list[Member]) -> tuple[bytes, int]:
+        """Members are left out of the middle of the list until the line fits."""
+        members = list(members)
         while True:
             line = self._render(msgspec.structs.replace(finding, members=members))
             if len(line) <= MAX_BYTES or not members:
-                return line
-            members = members[:-1]
+                return line, len(members)
+            del members[len(members) // 2]
+
+
+def _shorten(member: Member) -> Member:
+    return msgspec.structs.replace(
+        member, id=short(member.id), speaker=short(member.speaker), source=short(member.source)
+    )
+
+
+def short(text: str) -> str:
+    return text if len(text) <= _SHORT_CHARS else text[: _SHORT_CHARS - 1] + "…"
 
 
 def pseudonym(account: str, secret: bytes) -> str:

@@ -2,6 +2,7 @@
 
 import re
 
+from dejavox.addresses import address
 from dejavox.alerts import terms
 from dejavox_schemas.finding import Finding, Severity
 
@@ -14,7 +15,7 @@ SEVERITY = {
 }
 _ESCAPES = str.maketrans({"\\": "\\\\", "=": "\\=", "\r": "\\r", "\n": "\\n"})
 # CEF has no escape for these, and a syslog relay may cut a line at them.
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 
 def render(finding: Finding) -> bytes:
@@ -22,7 +23,7 @@ def render(finding: Finding) -> bytes:
     members = finding.members
     accounts = terms.distinct(member.speaker for member in members)
     sources = terms.distinct(member.source for member in members)
-    addresses = terms.distinct(terms.address(source)[0] for source in sources)
+    addresses = terms.distinct(address(source)[0] for source in sources)
     fields: dict[str, object] = {
         "rt": finding.time_ms,
         "start": finding.first_ms,
@@ -32,7 +33,7 @@ def render(finding: Finding) -> bytes:
         "cnt": finding.count,
         "msg": finding.reason,
         "duser": accounts[0] if accounts else "",
-        "src": next((address for address in addresses if ":" not in address), ""),
+        "src": next((ip for ip in addresses if ":" not in ip), ""),
     }
     labelled = {
         "cs1": ("finding", finding.uid),

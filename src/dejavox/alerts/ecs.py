@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any
 
+from dejavox.addresses import address
 from dejavox.alerts import terms
 from dejavox_schemas.finding import Finding, Severity
 
@@ -32,7 +33,7 @@ def render(finding: Finding) -> bytes:
         "rule": {"id": f"dejavox-{finding.kind}", "name": terms.TITLES[finding.kind]},
         "related": {
             "user": terms.distinct(member.speaker for member in members),
-            "ip": terms.distinct(terms.address(member.source)[0] for member in members),
+            "ip": terms.distinct(address(member.source)[0] for member in members),
         },
         "dejavox": {
             "finding": finding.uid,
@@ -57,12 +58,14 @@ def render(finding: Finding) -> bytes:
             ],
         },
     }
-    if sub_technique := terms.SUB_TECHNIQUES.get(finding.kind):
+    if finding.kind in terms.SUB_TECHNIQUES:
         alert["threat"] = {
             "framework": "MITRE ATLAS",
             "tactic": _term(terms.TACTIC),
-            "technique": {**_term(terms.TECHNIQUE), "subtechnique": _term(sub_technique)},
+            "technique": _term(terms.TECHNIQUE),
         }
+    if sub_technique := terms.SUB_TECHNIQUES.get(finding.kind):
+        alert["threat"]["technique"]["subtechnique"] = _term(sub_technique)
     return terms.json_line(alert)
 
 

@@ -1,5 +1,6 @@
 """A finding as an OCSF 1.8.0 Detection Finding."""
 
+from dejavox.addresses import address
 from dejavox.alerts import terms
 from dejavox_schemas import ocsf
 from dejavox_schemas.finding import Activity, Finding, Member, Severity
@@ -11,10 +12,10 @@ _OBSERVED_IP, _OBSERVED_USER, _OBSERVED_DEVICE = 2, 31, 47
 
 def render(finding: Finding) -> bytes:
     sub_technique = terms.SUB_TECHNIQUES.get(finding.kind)
-    attack = sub_technique and ocsf.Attack(
+    attack = ocsf.Attack(
         tactic=_named(terms.TACTIC),
         technique=_named(terms.TECHNIQUE),
-        sub_technique=_named(sub_technique),
+        sub_technique=_named(sub_technique) if sub_technique else None,
     )
     evidences = [_evidence(member) for member in finding.members]
     alert = ocsf.DetectionFinding(
@@ -46,7 +47,7 @@ def render(finding: Finding) -> bytes:
             title=terms.TITLES[finding.kind],
             types=[finding.kind.value],
             analytic=ocsf.Analytic(name=f"dejavox-{finding.kind}", type_id=_BEHAVIOURAL),
-            attacks=[attack] if attack else None,
+            attacks=[attack] if finding.kind in terms.SUB_TECHNIQUES else None,
         ),
         observables=_observables(evidences),
         evidences=evidences,
@@ -67,7 +68,7 @@ def _named(term: tuple[str, str]) -> ocsf.Named:
 
 
 def _evidence(member: Member) -> ocsf.Evidence:
-    ip, port = terms.address(member.source)
+    ip, port = address(member.source)
     endpoint = ocsf.Endpoint(ip=ip, port=port) if ip else ocsf.Endpoint(uid=member.source)
     return ocsf.Evidence(
         data=ocsf.QueryData(

@@ -9,10 +9,13 @@ import msgspec
 import orjson
 
 from dejavox.alerts import cef
+from dejavox.ingest.times import epoch_ms
+from dejavox_schemas.finding import Member
 from dejavox_schemas.internal import Position
-from dejavox_schemas.ocsf import DetectionFinding
+from dejavox_schemas.ocsf import DetectionFinding, Evidence
 
 _CEF_PAIR = re.compile(r"(\w+)=((?:\\.|[^\\=])*?)(?= \w+=|$)")
+_CEF_POSITION = re.compile(r"(.+?:\d+)(?:,|$)")
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,11 @@ class Alert:
     severity: str
     reason: str
     accounts: list[str]
-    positions: list[Position]
+    title: str
+    count: int
+    members: list[Member]
+    """From CEF, each has only its position."""
+    merged_into: str | None
 
 
 def read_alert(line: bytes) -> Alert | None:
@@ -49,8 +56,18 @@ def _from_ocsf(alert: DetectionFinding) -> Alert:
         alert.severity.lower(),
         alert.message,
         list(dict.fromkeys(e.user.uid for e in alert.evidences if e.user)),
-        [Position(e.data.topic, e.data.partition, e.data.offset) for e in alert.evidences],
+        alert.finding_info.title,
+        alert.count,
+        [_member(evidence) for evidence in alert.evidences],
+        alert.unmapped.merged_into,
     )
+
+
+def _member(evidence: Evidence) -> Member:
+    data, user, endpoint = evidence.data, evidence.user, evidence.src_endpoint
+    source = (endpoint and (endpoint.ip or endpoint.uid)) or ""
+    position = Position(data.topic, data.partition, data.offset)
+    return Member(data.time, data.id, user.uid if user else "", source, position)
 
 
 def _from_ecs(alert: dict[str, Any]) -> Alert:
@@ -62,13 +79,26 @@ def _from_ecs(alert: dict[str, Any]) -> Alert:
         own["severity"],
         alert["message"],
         alert["related"]["user"],
-        [Position(m["topic"], m["partition"], m["offset"]) for m in own["members"]],
+        alert["rule"]["name"],
+        own["count"],
+        [
+            Member(
+                epoch_ms(m["time"]),
+                m["id"],
+                m["account"],
+                m["source"],
+                Position(m["topic"], m["partition"], m["offset"]),
+            )
+            for m in own["members"]
+        ],
+        own["merged_into"],
     )
 
 
 def _from_cef(line: str) -> Alert:
-    *_, level, extension = line.split("|", 7)
+    *_, title, level, extension = line.split("|", 7)
     fields = {key: re.sub(r"\\([\\=])", r"\1", text) for key, text in _CEF_PAIR.findall(extension)}
+    positions = fields.get("cs5", "")
     severities = {str(number): severity.name.lower() for severity, number in cef.SEVERITY.items()}
     return Alert(
         fields["cs1"],
@@ -77,5 +107,8 @@ def _from_cef(line: str) -> Alert:
         severities[level],
         fields["msg"],
         fields["cs3"].split(",") if "cs3" in fields else [],
-        [Position.parse(text) for text in fields.get("cs5", "").split(",") if text],
+        title,
+        int(fields["cnt"]),
+        [Member(0, "", "", "", Position.parse(p)) for p in _CEF_POSITION.findall(positions)],
+        fields.get("cs6"),
     )

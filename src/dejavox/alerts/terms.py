@@ -1,7 +1,6 @@
 """What every alert format says in the same words."""
 
 import importlib.metadata
-import ipaddress
 import re
 from collections.abc import Iterable
 
@@ -18,6 +17,7 @@ TITLES = {
     Kind.REPLAY: "Replayed voice recording",
     Kind.BACKGROUND: "Background audio shared by many callers",
     Kind.UNSCORABLE: "Queries at one account cannot be checked",
+    Kind.ONE_SHOT: "Possible adversarial example",
     Kind.HEARTBEAT: "Dejavox heartbeat",
     Kind.TEST: "Dejavox test finding",
 }
@@ -25,23 +25,11 @@ TITLES = {
 # MITRE ATLAS.
 TACTIC = ("AML.TA0001", "AI Attack Staging")
 TECHNIQUE = ("AML.T0043", "Craft Adversarial Data")
-SUB_TECHNIQUES = {Kind.PROBING: ("AML.T0043.001", "Black-Box Optimization")}
+SUB_TECHNIQUES = {Kind.PROBING: ("AML.T0043.001", "Black-Box Optimization"), Kind.ONE_SHOT: None}
+"""Has every kind of finding that the technique applies to."""
 
-_WITH_PORT = re.compile(r"(?:\[(.+)\]|([^:]+)):([0-9]{1,5})")
 # JSON allows these raw, but some readers end a line at them or act on them.
 _CONTROLS = re.compile("[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
-
-
-def address(source: str) -> tuple[str | None, int | None]:
-    """The IP address and port, unless the source is something else, such as a phone number."""
-    host, port = source, None
-    if (found := _WITH_PORT.fullmatch(source)) and int(found[3]) < 2**16:
-        host, port = found[1] or found[2], int(found[3])
-    try:
-        parsed = ipaddress.ip_address(host)
-    except ValueError:
-        return None, None
-    return (None, None) if "%" in host else (str(parsed), port)
 
 
 def distinct(values: Iterable[str | None]) -> list[str]:

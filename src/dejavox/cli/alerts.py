@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import sys
 
 from dejavox.alerts import Formatter
 from dejavox.alerts.heartbeat import trial_finding
@@ -48,7 +49,8 @@ async def _follow(settings: Settings, options: argparse.Namespace) -> None:
             await consumer.seek_to_end()
         async for record in connection.until_end(consumer) if options.no_follow else consumer:
             line = record.value or b""
-            print(line.decode(errors="replace") if options.raw else readable(line), flush=True)
+            sys.stdout.buffer.write((line if options.raw else readable(line).encode()) + b"\n")
+            sys.stdout.buffer.flush()
 
 
 async def _publish_test(settings: Settings) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dejavox.errors import DejavoxError
+from dejavox.ingest.fields import FIELDS
 from dejavox.settings import ABOUT, CHOICES, SECRETS, Settings, check_name
 
 DETECTION = ("profile", "window", "secret", "match_score", "close_score", "paper_distance")
@@ -19,7 +20,8 @@ ALERTS = ("format", "pseudonymise")
 _PREFIX = "DEJAVOX_"
 _NAMES = [*ABOUT, *(f"{name}_file" for name in SECRETS)]
 _TABLES = ("fields", "filter")
-_PATHS = ("state", "registry_ca", "tls_ca", "tls_cert", "tls_key")
+_PATHS = ("state", "allow", "calibration", "enrol", "registry_ca", "tls_ca", "tls_cert", "tls_key")
+_ONNX = ("model", ".onnx")
 # Kubernetes sets these in every pod for a service whose name begins with "dejavox".
 _SERVICE_LINK = re.compile(r"(.*_)?(service_host|service_port(_.*)?|port(_\d+_.*)?)")
 
@@ -62,8 +64,11 @@ def _variables() -> dict[str, Any]:
     for variable, value in os.environ.items():
         name = variable.removeprefix(_PREFIX).lower()
         if variable.startswith(_PREFIX) and value and not _SERVICE_LINK.fullmatch(name):
-            check_name(variable, [_PREFIX + n.upper() for n in (*_NAMES, "config")], "setting")
-            values[name] = _toml(f"_ = {value}", variable)["_"] if name in _TABLES else value
+            check_name(name, [*_NAMES, "config"], f"setting, in {variable}")
+            if name in _TABLES:
+                values[name] = _table(name, _toml(f"_ = {value}", variable)["_"])
+            else:
+                values[name] = value
     return values
 
 
@@ -71,18 +76,34 @@ def _file(path: Path) -> dict[str, Any]:
     """Names may be in any case, with hyphens or underscores. Paths are relative to the file."""
     values: dict[str, Any] = {}
     for written, value in _toml(_read(path), str(path)).items():
-        name = written.lower().replace("-", "_")
+        name = _name(written)
         check_name(name, _NAMES, f"setting, in {path}")
-        if name in _TABLES and isinstance(value, dict):
-            value = _flatten(value)
-            if name == "fields":
-                value = {field.lower(): where for field, where in value.items()}
-        elif name in _PATHS or name.endswith("_file"):
+        if name in _TABLES:
+            value = _table(name, value)
+        elif name in _PATHS or name.endswith("_file") or (name, Path(str(value)).suffix) == _ONNX:
             value = str(path.parent / Path(str(value)).expanduser())
         elif name == "broker" and isinstance(value, list):
             value = ",".join(map(str, value))
         values[name] = value
     return values
+
+
+def _name(written: str) -> str:
+    return written.lower().replace("-", "_")
+
+
+def _table(name: str, table: object) -> object:
+    """TOML puts a setting written below a table inside it, where it would filter out everything."""
+    if not isinstance(table, dict):
+        return table
+    table = _flatten(table)
+    if name == "fields":
+        table = {_name(field): where for field, where in table.items()}
+    for key in table:
+        if _name(key) in _NAMES and not (name == "fields" and key in FIELDS):
+            other = f" If it is a field of the record, write body.{key}." * (name == "filter")
+            raise DejavoxError(f"{key!r} is a setting, and must be above [{name}].{other}")
+    return table
 
 
 def _flatten(table: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import codecs
 import io
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ AUDIO_SUFFIXES = {
     *(".mp4", ".aac", ".3gp", ".amr", ".awb", ".sph", ".nist", ".gsm"),
     *(".raw", ".pcm", ".ul", ".ulaw", ".al", ".alaw"),
 }
+_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*\{|\xff\xfe\{\0")
 
 
 def now_ms() -> int:
@@ -46,7 +48,7 @@ class Inputs:
             if path == "-":
                 # Not sys.stdin, whose lock a blocked reader would hold while Python exits.
                 with open(sys.stdin.fileno(), "rb", closefd=False) as stdin:
-                    yield from _lines(stdin, "stdin")
+                    yield from lines_of(stdin, "stdin")
             elif not Path(path).is_dir():
                 yield from _file(path)
             else:
@@ -73,9 +75,9 @@ def _file(path: str) -> Iterator[Record]:
     suffix = Path(path).suffix.lower()
     try:
         with Path(path).open("rb") as file:
-            looks_like_json = file.peek(64).lstrip(codecs.BOM_UTF8 + b" \t\r\n").startswith(b"{")
+            looks_like_json = _JSON_START.match(file.peek(64))
             if suffix in JSON_SUFFIXES or (suffix not in AUDIO_SUFFIXES and looks_like_json):
-                yield from _lines(file, name)
+                yield from lines_of(file, name)
             else:
                 size = os.fstat(file.fileno()).st_size or limits.MAX_RECORD_BYTES
                 audio = file.read(min(size, limits.MAX_RECORD_BYTES) + 1)
@@ -85,7 +87,7 @@ def _file(path: str) -> Iterator[Record]:
         yield Record(b"", Position(name), now_ms(), is_audio_file=True, refusal=refusal)
 
 
-def _lines(file: BinaryIO, name: str) -> Iterator[Record]:
+def lines_of(file: BinaryIO, name: str) -> Iterator[Record]:
     """Latin-1 keeps every byte as it is, while the text layer finds any kind of line ending."""
     text = io.TextIOWrapper(file, "latin-1")
     number = 0

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,13 +10,15 @@ import orjson
 
 from dejavox import limits
 from dejavox.errors import Rejected
-from dejavox.ingest.fields import FIELDS, check_size, to_query
+from dejavox.ingest.fields import FIELDS, check_size, from_base64, to_query
 from dejavox.settings import Settings
 from dejavox_schemas.internal import Position
 from dejavox_schemas.public import Query
 
-_Parts = dict[str, Any]
+Parts = dict[str, Any]
 """What a path can start from: `body`, `key`, `header` and, for a CloudEvent, `ce`."""
+
+_ONE_TO_A_LINE = "; a file must hold one whole record to a line, as `jq -c` writes them"
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,19 @@ class Record:
 class Reader:
     def __init__(self, settings: Settings) -> None:
         self._envelope = settings.envelope
-        self._paths = {name: _steps(path) for name, path in settings.fields.items()}
+        self._paths = {name: steps_of(path) for name, path in settings.fields.items()}
         self._filter = [
-            (_steps(path), {_text(v) for v in (wanted if isinstance(wanted, list) else [wanted])})
+            (
+                steps_of(path),
+                {as_text(v) for v in (wanted if isinstance(wanted, list) else [wanted])},
+            )
             for path, wanted in settings.filter.items()
         ]
         self._declared = {
             name: getattr(settings, name) for name in ("encoding", "sample_rate", "channels")
         }
+        paths = [*self._paths.values(), *(steps for steps, _ in self._filter)]
+        self._key_is_json = any(steps[0] == "key" and steps[1:] for steps in paths)
         self._parse: Callable[[bytes], Any] = _json
         if settings.envelope == "avro":
             from dejavox.ingest.avro import avro_parser
@@ -56,11 +64,11 @@ class Reader:
         check_size(len(record.value))
         if record.is_audio_file:
             return Query(record.value, record.position.topic, **self._declared)
-        parts: _Parts = {"key": record.key, "header": record.headers}
+        parts = self._outside(record)
         # Other kinds of event may not even parse, so the body is opened as late as it can be.
         if not self._wanted(parts):
             return None
-        parts |= self._open(record)
+        parts |= self._open(record, parts)
         if not self._wanted(parts):
             return None
         values = {name: self._value(name, parts) for name in FIELDS}
@@ -69,40 +77,63 @@ class Reader:
         try:
             return to_query(values)
         except Rejected as error:
-            error.query_id = None if values["id"] is None else _text(values["id"])
+            error.query_id = None if values["id"] is None else as_text(values["id"])
             raise
 
-    def _wanted(self, parts: _Parts) -> bool:
+    def parts(self, record: Record) -> Parts:
+        """Everything that a path could name. Raises `Rejected`."""
+        parts = self._outside(record)
+        return parts | self._open(record, parts)
+
+    def _wanted(self, parts: Parts) -> bool:
         return all(
-            _text(_follow(parts, steps)) in wanted
+            (value := follow(parts, steps)) is not None and as_text(value) in wanted
             for steps, wanted in self._filter
             if steps[0] in parts or "body" in parts
         )
 
-    def _open(self, record: Record) -> _Parts:
+    def _outside(self, record: Record) -> Parts:
+        """The parts that need no look at the record's value."""
+        parts: Parts = {"key": record.key, "header": record.headers}
+        if self._key_is_json and record.key:
+            with suppress(Rejected):
+                parts["key"] = _json(record.key)
+        if self._envelope == "cloudevents" and _child(record.headers, "ce_specversion"):
+            headers = {name.lower(): value for name, value in record.headers.items()}
+            parts["ce"] = {name[3:]: v for name, v in headers.items() if name.startswith("ce_")}
+        return parts
+
+    def _open(self, record: Record, outside: Parts) -> Parts:
         if self._envelope == "raw":
             return {"body": record.value}
         if self._envelope != "cloudevents":
             return {"body": self._parse(record.value)}
-        headers = {name.lower(): value for name, value in record.headers.items()}
-        if "ce_specversion" in headers:
-            event = {name[3:]: value for name, value in headers.items() if name.startswith("ce_")}
-            is_json = b"json" in (headers.get("content-type") or b"").lower()
-            return {"ce": event, "body": _json(record.value) if is_json else record.value}
+        if "ce" in outside:
+            return {"body": _event_data(record.value, _child(record.headers, "content-type"))}
         event = _json(record.value)
-        return {"ce": event, "body": event.get("data", event.get("data_base64"))}
+        if not isinstance(encoded := event.get("data_base64"), str):
+            return {"ce": event, "body": event.get("data")}
+        return {
+            "ce": event,
+            "body": _event_data(from_base64(encoded), event.get("datacontenttype")),
+        }
 
-    def _value(self, name: str, parts: _Parts) -> Any:
+    def _value(self, name: str, parts: Parts) -> Any:
         body = parts["body"]
         if name in self._paths:
-            value = _follow(parts, self._paths[name])
+            value = follow(parts, self._paths[name])
         elif isinstance(body, dict):
             value = _child(body, name)
         else:
             value = body if name == "audio" else _child(parts["header"], name)
-        if value is None and name in ("id", "time") and name not in self._paths:
+        # A CloudEvent's own source is the service that sent it, and not the caller.
+        if value is None and name != "source" and name not in self._paths:
             value = _child(parts.get("ce"), name)
-        return _text(value) if isinstance(value, bytes) and name != "audio" else value
+        return as_text(value) if isinstance(value, bytes) and name != "audio" else value
+
+
+def _event_data(data: bytes, content_type: object) -> dict[str, Any] | bytes:
+    return _json(data) if "json" in as_text(content_type).lower() else data
 
 
 def _json(data: bytes) -> dict[str, Any]:
@@ -111,13 +142,15 @@ def _json(data: bytes) -> dict[str, Any]:
     except orjson.JSONDecodeError as error:
         if "depth" in error.msg or "recursion" in error.msg:
             raise Rejected(f"JSON nests deeper than the limit of {limits.MAX_JSON_DEPTH}") from None
-        raise Rejected(f"record is not valid JSON ({error.msg} at character {error.pos})") from None
+        hint = _ONE_TO_A_LINE if data in (b"[", b"{") else ""
+        cause = f"{error.msg} at character {error.pos}"
+        raise Rejected(f"record is not valid JSON ({cause}){hint}") from None
     if not isinstance(body, dict):
-        raise Rejected("record is not a JSON object")
+        raise Rejected("record is not a JSON object" + _ONE_TO_A_LINE * isinstance(body, list))
     return body
 
 
-def _steps(path: str) -> list[str]:
+def steps_of(path: str) -> list[str]:
     """`body.user.id`, `key` or `header.x.y`, whose name is `x.y`. A bare path is in the body."""
     root, _, rest = path.partition(".")
     if root in ("header", "ce"):
@@ -125,7 +158,7 @@ def _steps(path: str) -> list[str]:
     return path.split(".") if root in ("body", "key") else ["body", *path.split(".")]
 
 
-def _follow(value: Any, steps: list[str]) -> Any:
+def follow(value: Any, steps: list[str]) -> Any:
     for step in steps:
         value = _child(value, step)
     return value
@@ -142,7 +175,7 @@ def _child(parent: Any, name: str) -> Any:
     return next((value for key, value in parent.items() if key.lower() == name.lower()), None)
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     if isinstance(value, dict | list):

@@ -8,11 +8,14 @@ import dateutil.parser
 
 from dejavox.errors import Rejected
 
+_LONGEST_CHARS = 100
 # Eight and fourteen digits are dates, as in 20260504 and 20260504100000.
 _EPOCH = re.compile(r"(?!(\d{8}|\d{14})$)\d{1,20}(\.\d*)?([eE]\+?\d\d?)?", re.ASCII)
 _YEAR_FIRST = re.compile(r"\d{4}")
 # dateutil would read GMT+2 as POSIX does, as two hours behind. People mean two ahead.
 _POSIX_ZONE = re.compile(r"(GMT|UTC)(?=[+-]\d)", re.IGNORECASE)
+# Java, JavaScript and Go name the zone after its offset.
+_ZONE_NAME = re.compile(r"(?:(?<=[+-]\d{4})|(?<=[+-]\d\d:\d\d)|(?<=Z))(\[.*| \(.*| [A-Z]{3,5})$")
 
 
 def epoch_ms(time: datetime | float | str) -> int:
@@ -30,15 +33,15 @@ def epoch_ms(time: datetime | float | str) -> int:
 
 
 def parse_time(text: str) -> datetime | float:
-    text = text.strip()
+    if len(text := text.strip()) > _LONGEST_CHARS:
+        raise Rejected("time is too long to be a date")
+    text = _ZONE_NAME.sub("", text)
     if _EPOCH.fullmatch(text):
         return float(text)
     try:
         return datetime.fromisoformat(text)
     except ValueError:
         pass
-    if len(text) > 64:
-        raise Rejected("time is too long to be a date")
     # Two readings differ if the day and month could be swapped, or if part of the date is missing.
     readings = ((False, datetime(2000, 1, 1)), (not _YEAR_FIRST.match(text), datetime(2004, 3, 3)))
     try:

@@ -1,0 +1,81 @@
+"""`dejavox doctor`: checks what a worker will depend on, changes nothing, and says what to fix."""
+
+import argparse
+import asyncio
+import itertools
+from collections.abc import Iterator
+
+from dejavox.cli import config
+from dejavox.cli.terminal import printable
+from dejavox.errors import DejavoxError
+from dejavox.ingest.diagnosis import Remark, diagnose
+from dejavox.ingest.files import Inputs
+from dejavox.ingest.records import Record
+from dejavox.settings import Settings
+from dejavox_streams import checkup, connection, provision
+from dejavox_streams.records import to_record
+from dejavox_streams.topics import Topics
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits 0 when there is nothing to fix, and 1 when there is."
+    parser.add_argument(
+        "paths", nargs="*", metavar="PATH", help="check the mapping on files, with no broker"
+    )
+    parser.add_argument("--sample", type=int, default=50, help="how many records to try [50]")
+    config.add_flags(parser, *config.KAFKA, *config.SIZES, *config.DETECTION, *config.RECORDS)
+
+
+def run(options: argparse.Namespace) -> int:
+    settings = config.load(options)
+    if options.sample < 1:
+        raise DejavoxError("--sample must be 1 or more.")
+    if options.paths:
+        remarks = _records(list(itertools.islice(Inputs(options.paths), options.sample)), settings)
+    else:
+        remarks = _cluster(settings, options.sample)
+    to_fix = 0
+    for level, text in _guarded(remarks):
+        print(f"{level:<5}{printable(text)}", flush=True)
+        to_fix += level == "FIX"
+    print(f"\n{to_fix or 'Nothing'} to fix.")
+    return 1 if to_fix else 0
+
+
+def _cluster(settings: Settings, sample: int) -> Iterator[Remark]:
+    brokers = asyncio.run(checkup.count_brokers(settings))
+    protocol = connection.client_options(settings)["security_protocol"]
+    yield "ok", f"Connected to {settings.broker} over {protocol}. Brokers: {brokers}."
+    yield from _guarded(_topics(settings))
+    records = asyncio.run(checkup.latest_queries(settings, sample))
+    yield from _records([to_record(record) for record in records], settings)
+
+
+def _topics(settings: Settings) -> Iterator[Remark]:
+    report = asyncio.run(checkup.check_topics(settings))
+    if report.self_mending:
+        yield "note", f"{len(report.problems)} topics do not exist yet. A worker will create them."
+    elif report.problems:
+        yield from (("FIX", problem) for problem in report.problems)
+        yield "note", "`dejavox topics` prints the commands for an administrator."
+    else:
+        yield "ok", "Every topic and every right is as a worker needs it."
+        if known := asyncio.run(provision.read_deployment(settings)):
+            where = f"the topic {Topics(settings).deployment}"
+            known.secret_for(settings, where, provision.START_AFRESH)
+            yield "ok", "The settings and the secret match the stored history."
+
+
+def _records(records: list[Record], settings: Settings) -> Iterator[Remark]:
+    if records:
+        yield from diagnose(records, settings)
+    else:
+        yield "note", "There are no records yet, so the mapping is unchecked."
+
+
+def _guarded(remarks: Iterator[Remark]) -> Iterator[Remark]:
+    """A check that cannot go on is one more thing to fix."""
+    try:
+        yield from remarks
+    except DejavoxError as error:
+        yield "FIX", str(error)

@@ -1,0 +1,1 @@
+"""A finding as a page for an analyst, made from its alerts and its members' original records."""

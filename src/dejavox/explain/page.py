@@ -1,0 +1,43 @@
+"""Puts the page together. It holds pictures of the audio, and none that could be played."""
+
+from collections import Counter
+from datetime import UTC, datetime
+
+import numpy as np
+
+from dejavox import pages
+from dejavox.alerts.reading import Alert
+from dejavox.explain import figures
+from dejavox.explain.case import Exhibit
+from dejavox.explain.comparison import compare
+
+
+def render(alerts: list[Alert], exhibits: list[Exhibit]) -> str:
+    timed = [exhibit for exhibit in exhibits if exhibit.member.time_ms]
+    accounts = Counter(exhibit.member.speaker for exhibit in timed)
+    clips = [(n, e.samples) for n, e in enumerate(exhibits, 1) if e.samples is not None]
+    pair = None
+    if len(clips) > 1:
+        (first_number, first), (last_number, last) = clips[0], clips[-1]
+        comparison = compare(first, last)
+        pair = {
+            "numbers": (first_number, last_number),
+            "image": figures.side_by_side(comparison, (first_number, last_number)),
+            "identical": np.array_equal(first, last),
+            "median_db": float(np.median(np.abs(comparison.difference))),
+        }
+    return pages.render(
+        "explain.html",
+        alerts=alerts,
+        finding=alerts[-1],
+        exhibits=exhibits,
+        accounts=accounts,
+        timeline=timed and figures.timeline(timed, list(accounts)),
+        scores=any(e.score is not None for e in timed) and figures.scores(timed),
+        pair=pair,
+        when=_when,
+    )
+
+
+def _when(time_ms: int) -> str:
+    return f"{datetime.fromtimestamp(time_ms / 1000, UTC):%Y-%m-%d %H:%M:%S}" if time_ms else ""

@@ -1,0 +1,52 @@
+"""Looks at the cluster as a worker would find it, and changes nothing."""
+
+from dataclasses import dataclass
+
+from aiokafka import ConsumerRecord
+
+from dejavox.errors import DejavoxError
+from dejavox.settings import Settings
+from dejavox_streams import connection, provision, rights
+from dejavox_streams.topics import Topics
+
+
+@dataclass(frozen=True)
+class TopicReport:
+    problems: list[str]
+    self_mending: bool = False
+    """The only problems are missing topics, and a worker would be allowed to create them."""
+
+
+async def check_topics(settings: Settings) -> TopicReport:
+    topics = Topics(settings)
+    groups = list(topics.groups if settings.model else topics.groups[:1])
+    async with connection.admin(settings) as admin:
+        if lacking := await rights.lacking(admin, topics.plan(1, 1), groups):
+            return TopicReport([f"This user lacks {right}." for right in lacking])
+        found = await provision.survey(admin, settings, await provision.read_deployment(settings))
+        if not found.missing or found.wrong_partitions or found.wrong_config:
+            return TopicReport(found.problems)
+        try:
+            await provision.ask_to_create(admin, found.missing, settings, dry_run=True)
+        except DejavoxError:
+            return TopicReport(found.problems)
+        return TopicReport(found.problems, self_mending=True)
+
+
+async def latest_queries(settings: Settings, count: int) -> list[ConsumerRecord]:
+    """Up to `count` of the newest records, without tombstones."""
+    async with connection.reader(settings, settings.topic) as consumer:
+        partitions = list(consumer.assignment())
+        starts = await consumer.beginning_offsets(partitions)
+        ends = await consumer.end_offsets(partitions)
+        share = count // max(sum(ends[tp] > starts[tp] for tp in partitions), 1) + 1
+        for tp in partitions:
+            # In transactions, every other offset may be a marker.
+            consumer.seek(tp, max(starts[tp], ends[tp] - 2 * share))
+        records = [r async for r in connection.until_end(consumer) if r.value is not None]
+    return sorted(records, key=lambda record: record.timestamp or 0)[-count:]
+
+
+async def count_brokers(settings: Settings) -> int:
+    async with connection.admin(settings) as admin:
+        return len((await admin.describe_cluster())["brokers"])

@@ -1,0 +1,102 @@
+import re
+
+import jsonschema
+import orjson
+import pytest
+
+from dejavox.alerts import Formatter, pseudonym
+from dejavox.alerts.heartbeat import Heartbeat
+from dejavox.alerts.reading import read_alert
+from dejavox.cli.alerts import readable
+from dejavox.settings import Settings
+from dejavox_schemas.finding import Activity, Kind
+from dejavox_schemas.internal import Tick
+from tests.integration.findings import NOW_MS, finding, line, member
+from tests.support import ROOT
+from tests.support.alerts import assert_valid_ocsf
+
+each_format = pytest.mark.parametrize("format", ["ocsf", "ecs", "cef"])
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_ocsf_is_valid_by_its_schema_and_by_ours(kind):
+    alert = orjson.loads(line(finding(kind=kind, activity=Activity.CLOSE, merged_into="other")))
+    assert_valid_ocsf(alert)
+    jsonschema.validate(alert, orjson.loads((ROOT / "schemas/alert.schema.json").read_bytes()))
+    assert all(isinstance(value, str | int) for value in alert["unmapped"].values())
+
+
+@pytest.mark.parametrize(
+    ("kind", "terms"),
+    [
+        (Kind.PROBING, ["AML.TA0001", "AML.T0043", "AML.T0043.001"]),
+        (Kind.ONE_SHOT, ["AML.TA0001", "AML.T0043"]),
+        (Kind.REPLAY, []),
+    ],
+)
+@pytest.mark.parametrize("format", ["ocsf", "ecs"])
+def test_atlas_terms(kind, terms, format):
+    assert re.findall(r"AML\.[\w.]+", line(finding(kind=kind), format).decode()) == terms
+
+
+@each_format
+@pytest.mark.parametrize("kind", Kind)
+def test_every_format_says_the_same(format, kind):
+    sent = finding(kind=kind)
+    alert = read_alert(line(sent, format))
+    assert (alert.uid, alert.reason, alert.count) == (sent.uid, sent.reason, 12)
+    assert (alert.severity, alert.activity) == ("high", "create")
+    assert alert.time.timestamp() == NOW_MS / 1000
+    assert [m.position for m in alert.members] == [m.position for m in sent.members]
+    assert alert.accounts[:4] == [f"account-{n}" for n in range(4)]
+
+
+@each_format
+def test_hostile_text_stays_text(format):
+    text = line(finding(), format)
+    assert text.decode().isprintable()
+    assert readable(text).isprintable()
+    if format == "cef":
+        keys = re.findall(r"(?:^| )(\w+)=", text.decode().split("|", 7)[7])
+        assert len(keys) == len(set(keys))
+        assert rb"cs1\=forged\\\r\nCEF:0" in text
+    else:
+        assert read_alert(text).members[4] == finding().members[4]
+
+
+def test_only_addresses_go_in_ip_fields():
+    addresses = ["203.0.113.9", "198.51.100.7", "2001:db8::1"]
+    endpoints = [e["src_endpoint"] for e in orjson.loads(line(finding()))["evidences"]]
+    assert [e.get("ip") for e in endpoints] == [*addresses, None, None]
+    assert (endpoints[1]["port"], endpoints[3]) == (5060, {"uid": "+442079460000"})
+    assert orjson.loads(line(finding(), "ecs"))["related"]["ip"] == addresses
+    assert b" src=" not in line(finding([member(3)]), "cef")
+
+
+@each_format
+@pytest.mark.parametrize("character", ["a", "\x01", "\U0001f600", "="])
+def test_the_longest_text_neither_passes_10_kb_nor_hides_the_members(format, character):
+    text = character * 250
+    members = [member(n, id=text * 4, speaker=f"{n}{text}", source=f"{n}{text}") for n in range(20)]
+    alert = line(finding(members, tenant=text), format)
+    assert len(alert) < 10_000
+    listed = [m.position for m in read_alert(alert).members]
+    assert (listed[0], listed[-1]) == (members[0].position, members[-1].position)
+
+
+@each_format
+def test_pseudonyms_are_steady_keyed_and_leave_no_account(format):
+    alert = line(finding([member(0), member(1)], tenant=""), format, pseudonymise=True)
+    assert b"account-" not in alert
+    assert read_alert(alert).accounts == [pseudonym(f"account-{n}", b"secret") for n in range(2)]
+    other = Formatter(Settings(format=format, pseudonymise=True), b"other")(finding([member(0)]))
+    assert read_alert(other).accounts[0] != read_alert(alert).accounts[0]
+
+
+def test_the_heartbeat_counts_what_was_checked_since_the_last_one():
+    heartbeat = Heartbeat(Settings(heartbeat="1m"))
+    ticks = [(0, Tick()), (20, Tick(3, 1)), (40, Tick(4, 0)), (60, Tick()), (120, Tick(0, 9))]
+    beats = [b for seconds, tick in ticks for b in heartbeat.beat(tick, NOW_MS + seconds * 1000)]
+    assert [(beat.count, beat.is_alert) for beat in beats] == [(0, False), (7, False), (0, False)]
+    assert beats[2].reason.endswith("could not read 9 records.")
+    assert Heartbeat(Settings()).beat(Tick(), NOW_MS) == []

@@ -1,0 +1,95 @@
+"""What `doctor` makes of records. Its checks of a cluster are in `test_cluster`."""
+
+import base64
+
+import orjson
+import pytest
+
+from dejavox.cli.main import main
+from dejavox.ingest import chunks
+from dejavox.ingest.diagnosis import diagnose
+from dejavox.ingest.records import Record
+from dejavox.settings import Settings
+from dejavox_schemas.internal import Position
+from tests.integration.audio_files import saved
+from tests.support.speech import HOUR, T0, record, voice
+
+CLIPS = [voice(n, 1) for n in range(3)]
+SUBTYPES = {"pcm_s16le": "PCM_16", "mulaw": "ULAW", "alaw": "ALAW", "gsm": "GSM610"}
+
+
+def remarks(values, level="FIX", headers=None, **settings):
+    records = [
+        Record(value, Position("queries", 0, n), T0 * 1000, None, headers or {})
+        for n, value in enumerate(values)
+    ]
+    found = diagnose(records, Settings.parse(settings))
+    return "\n".join(text for given, text in found if given == level)
+
+
+def nested(x):
+    audio = base64.b64encode(saved(x)).decode()
+    return orjson.dumps({"type": "verify", "user": {"account": "ann"}, "media": {"wav": audio}})
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({}, 'Try audio = "body.media.wav" under [fields].'),
+        ({"envelope": "raw"}, 'Try envelope = "json".'),
+        ({"filter": {"type": "verified"}}, "lets nothing through. type holds 'verify'."),
+        ({"filter": {"typ": "verify"}}, "No record has typ. Did you mean body.type?"),
+        (
+            {"fields": {"audio": "media.wav", "speaker": "user.acount"}},
+            "where fields.speaker points. Did you mean body.user.account?",
+        ),
+    ],
+)
+def test_a_wrong_mapping(settings, advice):
+    assert advice in remarks(map(nested, CLIPS), **settings)
+
+
+@pytest.mark.parametrize(
+    ("value", "headers", "envelope"),
+    [
+        (saved(CLIPS[0]), {}, "raw"),
+        (saved(CLIPS[0]), {"ce_specversion": b"1.0"}, "cloudevents"),
+        (b'{"specversion": "1.0", "data": {}}', {}, "cloudevents"),
+        (b"\0\0\0\0\1\2a", {}, "avro"),
+    ],
+    ids=["raw", "binary event", "structured event", "avro"],
+)
+def test_a_wrong_envelope(value, headers, envelope):
+    assert f'Try envelope = "{envelope}".' in remarks([value], headers=headers)
+
+
+@pytest.mark.parametrize("declared", SUBTYPES)
+@pytest.mark.parametrize("real", SUBTYPES)
+def test_a_wrong_encoding(real, declared):
+    values = [saved(x, "RAW", SUBTYPES[real], 8_000) for x in CLIPS]
+    said = remarks(values, envelope="raw", encoding=declared, sample_rate=8_000)
+    assert said == "" if real == declared else said.endswith(f"when read as {real!r}.")
+
+
+@pytest.mark.parametrize("declared", [{}, {"encoding": "mulaw", "sample_rate": 8_000}])
+def test_streaming_chunks(declared):
+    call = saved(CLIPS[0], "RAW", "ULAW", 8_000)
+    values = [record(call[at : at + 160]) for at in range(0, len(call), 160)]
+    assert chunks.ADVICE in remarks(values, **declared)
+
+
+def test_what_is_worth_a_note_is_nothing_to_fix():
+    values = [record(x, time=T0 + 2 * HOUR, speaker="ann") for x in CLIPS * 4] + [b"stray"]
+    assert remarks(values) == ""
+    notes = remarks(values, "note")
+    assert "2.0 h after their Kafka timestamps" in notes
+    assert "No record gives accepted" in notes
+    assert "1 rejected, such as queries:0:12" in notes
+
+
+def test_files_need_no_broker(tmp_path, capsys):
+    (tmp_path / "good.jsonl").write_bytes(record(CLIPS[0]))
+    (tmp_path / "bad.jsonl").write_bytes(nested(CLIPS[0]))
+    assert main(["doctor", str(tmp_path / "good.jsonl")]) == 0
+    assert capsys.readouterr().out.endswith("Nothing to fix.\n")
+    assert main(["doctor", str(tmp_path / "bad.jsonl")]) == 1

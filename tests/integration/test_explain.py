@@ -1,0 +1,100 @@
+import re
+import shutil
+import subprocess
+from contextlib import chdir
+
+import numpy as np
+import orjson
+import pytest
+
+from dejavox.alerts.reading import read_alert
+from dejavox.cli.main import main
+from dejavox.detect.fbank import HOP
+from dejavox.explain.comparison import compare
+from tests.integration.findings import HOSTILE, finding, line
+from tests.support import need
+from tests.support.deployment import dejavox
+from tests.support.speech import T0, probes, record, voice
+
+
+@pytest.fixture(scope="module")
+def scanned(tmp_path_factory):
+    """A folder with an attack, the alerts that `scan` printed, and the finding's uid."""
+    folder = tmp_path_factory.mktemp("explain")
+    attack = [
+        record(
+            x,
+            f"probe-{n}",
+            time=T0 + 60 * n,
+            speaker=HOSTILE if n == 2 else f"victim-{n % 2}",
+            score=0.31 + n / 10,
+            accepted=n == 4,
+        )
+        for n, x in enumerate(probes(voice(0), 5))
+    ]
+    (folder / "queries.jsonl").write_bytes(b"\n".join([record(voice(1), "genuine"), *attack]))
+    alerts = dejavox("scan", "queries.jsonl", cwd=folder).stdout
+    (folder / "alerts.jsonl").write_text(alerts)
+    return folder, orjson.loads(alerts.splitlines()[0])["finding_info"]["uid"]
+
+
+def explain(folder, uid, alerts="alerts.jsonl"):
+    with chdir(folder):
+        assert main(["explain", uid, "--alerts", str(alerts), "--output", "page.html"]) == 0
+    return (folder / "page.html").read_text()
+
+
+def test_the_page_is_whole_and_self_contained(scanned):
+    folder, uid = scanned
+    page = explain(folder, uid[:8].upper())
+    assert re.findall(r'(?:src|href)="([^,]*)', page) == ["data:image/png;base64"] * 3
+    assert re.findall(r"probe-\d|genuine", page) == [f"probe-{n}" for n in range(5)]
+    assert all(text in page for text in ("Critical.", "0.71", "<strong>accepted", "&lt;script&gt;"))
+    assert not re.search("<script|<audio", page)
+    assert (folder / "page.html").stat().st_mode & 0o077 == 0
+
+
+def test_a_browser_shows_hostile_text_as_text(scanned, tmp_path):
+    need(shutil.which("chromium"), "Chromium")
+    folder, uid = scanned
+    explain(folder, uid)
+    quiet = ["background-networking", "component-update", "sync", "quic", "gpu"]
+    options = ["--headless", "--no-sandbox", "--no-first-run", f"--user-data-dir={tmp_path}"]
+    options += [f"--disable-{feature}" for feature in quiet]
+    command = ["chromium", *options, "--dump-dom", (folder / "page.html").as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    assert "&lt;/td&gt;&lt;script&gt;alert(1)&lt;/script&gt;{{7*7}}" in dom
+    assert (dom.count("<img"), dom.count("<script")) == (3, 0)
+
+
+def test_records_that_have_gone_or_moved_are_not_passed_off_as_members(scanned, tmp_path, capsys):
+    folder, uid = scanned
+    lines = (folder / "queries.jsonl").read_bytes().splitlines()
+    (tmp_path / "queries.jsonl").write_bytes(b"\n".join([lines[0], lines[1], lines[0]]))
+    page = explain(tmp_path, uid, folder / "alerts.jsonl")
+    assert (page.count("another record is there now"), page.count("no longer there")) == (1, 3)
+    assert "nothing to compare" in page
+    assert "4 of 5 records could not be read" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("format", ["ecs", "cef"])
+def test_other_formats_and_pseudonyms(scanned, tmp_path, format):
+    folder, _ = scanned
+    members = read_alert((folder / "alerts.jsonl").read_bytes().splitlines()[0]).members
+    (tmp_path / "alerts").write_bytes(line(finding(members), format, pseudonymise=True))
+    page = explain(folder, finding().uid, tmp_path / "alerts")
+    assert ("probe-1" in page, "victim-" in page, page.count("<img")) == (True, False, 3)
+
+
+def test_an_unknown_finding(scanned, capsys):
+    assert main(["explain", "nothing", "--alerts", str(scanned[0] / "alerts.jsonl")]) == 2
+    assert "has no finding nothing" in capsys.readouterr().err
+
+
+def test_the_alignment_finds_a_copy_behind_a_long_prefix():
+    x, delay = voice(0), 400
+    (copy,) = probes(np.concatenate([voice(1, 13)[: delay * HOP], x / 2]), 1)
+    comparison = compare(x, copy)
+    assert comparison.path.shape[1] > 50
+    assert np.mean(comparison.path[1] - comparison.path[0] == delay) > 0.8
+    assert np.median(np.abs(comparison.difference)) < 1
