@@ -1,6 +1,7 @@
 """Clients for the user's cluster, with its TLS and SASL, and failures put in plain words."""
 
 import logging
+import re
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,6 +16,7 @@ from dejavox.errors import DejavoxError
 from dejavox.settings import Settings
 
 REQUEST_TIMEOUT_S = 30
+_ADDRESS = re.compile(r"(\[[^]]+\]|[^:/@\s]+)(:[0-9]{1,5})?")
 
 # Its failures are reported once, by `_failure`, and not again by Python's last-resort handler.
 logging.getLogger("aiokafka").addHandler(logging.NullHandler())
@@ -28,7 +30,7 @@ def client_options(settings: Settings) -> dict[str, Any]:
     files = settings.tls_ca or settings.tls_cert
     tls = bool(files or settings.sasl) if settings.tls is None else settings.tls
     options: dict[str, Any] = {
-        "bootstrap_servers": [broker.strip() for broker in settings.broker.split(",")],
+        "bootstrap_servers": _brokers(settings),
         "client_id": settings.name,
         "request_timeout_ms": REQUEST_TIMEOUT_S * 1000,
         "security_protocol": ("SASL_" if settings.sasl else "") + ("SSL" if tls else "PLAINTEXT"),
@@ -114,6 +116,13 @@ def explain(error: BaseException) -> str:
     return text if name in text else f"{name}: {text}".removesuffix(": ")
 
 
+def _brokers(settings: Settings) -> list[str]:
+    brokers = settings.broker.replace(",", " ").split()
+    if not brokers or not all(map(_ADDRESS.fullmatch, brokers)):
+        raise DejavoxError("broker must be HOST:PORT, or several with commas, and not a URL.")
+    return brokers
+
+
 def _ssl_context(settings: Settings) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=settings.tls_ca)
@@ -163,7 +172,7 @@ def _failure(cause: BaseException, settings: Settings) -> DejavoxError:
         )
     if "AuthorizationFailed" in type(cause).__name__:
         return DejavoxError(
-            f"{where} denied this user a right; `dejavox doctor` says which. {explain(cause)}"
+            f"{where} denied this user a right; `dejavox topics` prints the ACLs. {explain(cause)}"
         )
     if isinstance(cause, OSError) or getattr(cause, "retriable", False):
         return Unreachable(

@@ -29,6 +29,7 @@ def opensearch():
         for part in ("lib", "libexec"):
             shutil.copytree(environment / part, folder / part, symlinks=True, copy_function=_link)
         shutil.copytree(home / "config", work)
+        (home / "plugins").mkdir(exist_ok=True)
         options = ["-Xms400m", "-Xmx400m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"]
         options += ["-javaagent:agent/opensearch-agent.jar", f"-Djava.io.tmpdir={work}"]
         (work / "jvm.options").write_text("\n".join(options))

@@ -206,7 +206,7 @@ def test_doctor_and_topics_lead_a_sasl_plain_user_to_a_working_cluster(cluster, 
     assert "lacks Read on the group third" in said
 
     script = printed_script(config, "User:plain")
-    cluster.administer("\n".join(line for line in script.splitlines() if "--add" in line))
+    cluster.administer("\n".join(line for line in script.splitlines() if "User:plain" in line))
     wait_for(lambda: "lacks" not in cli("topics", "check", "--config", config)[1], "the ACLs")
     assert "third.alerts does not exist" in cli("topics", "check", "--config", config)[1]
     status, said = cli("topics", "create", "--config", config)
@@ -242,6 +242,7 @@ def test_doctor_and_topics_lead_a_sasl_plain_user_to_a_working_cluster(cluster, 
         ("scram", {"tls_ca": "stranger.pem"}, "check tls_ca"),
         ("scram", {"tls": False}, "whether it needs TLS"),
         ("scram", {"sasl": None, "sasl_user": None}, "SASL"),
+        ("scram", {"broker": "SASL_SSL://127.0.0.1:9"}, "HOST:PORT"),
         ("mutual", {"tls_cert": None}, "cert"),
         ("mutual", {"tls_key_password_file": "plain.txt"}, "tls_key_password"),
     ],
@@ -249,7 +250,6 @@ def test_doctor_and_topics_lead_a_sasl_plain_user_to_a_working_cluster(cluster, 
 def test_wrong_credentials_get_a_clear_message(cluster, user, changes, message):
     trustme.CA().cert_pem.write_to_path(cluster.folder / "stranger.pem")
     status, said = cli("doctor", "--config", settings_file(cluster, user, "wrong", **changes))
-    print(said)
     assert (status, message in said, "Traceback" in said) == (1, True, False), said
 
 

@@ -50,7 +50,7 @@ def test_the_page_is_whole_and_self_contained(scanned):
     assert re.findall(r'(?:src|href)="([^,]*)', page) == ["data:image/png;base64"] * 3
     assert re.findall(r"probe-\d|genuine", page) == [f"probe-{n}" for n in range(5)]
     assert all(text in page for text in ("Critical.", "0.71", "<strong>accepted", "&lt;script&gt;"))
-    assert not re.search("<script|<audio", page)
+    assert not re.search("<script|<audio|\x00|\u202e", page)
     assert (folder / "page.html").stat().st_mode & 0o077 == 0
 
 

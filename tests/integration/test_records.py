@@ -12,6 +12,7 @@ from dejavox.errors import DejavoxError, Rejected
 from dejavox.ingest.files import Inputs
 from dejavox.ingest.records import Reader, Record
 from dejavox.ingest.times import epoch_ms
+from dejavox.intake import Intake
 from dejavox.settings import Settings
 from dejavox_schemas.internal import Position
 from tests.integration.audio_files import saved
@@ -156,9 +157,14 @@ def test_a_registry_that_fails_costs_no_record(registry):
     value = registry.encode(REQUEST, VALUE)
     with pytest.raises(DejavoxError, match="refused registry_user and registry_password"):
         read(value, **registry.settings | {"registry_password": "wrong"})
-    registry.close()
-    with pytest.raises(DejavoxError, match="Cannot reach the schema registry") as away:
-        read(value, **registry.settings)
+
+    settings = Settings.parse(registry.settings | {"fields": {"audio": "media.wav"}})
+    spoken = registry.encode(REQUEST, VALUE | {"media": {"wav": saved(voice(0))}})
+    with closing(Intake(settings, b"secret")) as intake:
+        assert intake([Record(spoken, Position("queries", 0, 0), 0)])[0].outcome == "scored"
+        registry.close()
+        with pytest.raises(DejavoxError, match="Cannot reach the schema registry") as away:
+            intake([Record(value, Position("queries", 0, 1), 0)])
     assert away.value.retriable
 
 
@@ -172,6 +178,11 @@ def test_a_registry_that_fails_costs_no_record(registry):
 )
 def test_base64_in_its_usual_forms(text):
     assert read({"audio": text}).audio == AUDIO
+
+
+@pytest.mark.parametrize("spelling", [True, 1, "1", "TRUE", "yes", "Accepted"])
+def test_decisions(spelling):
+    assert read({"audio": TEXT, "accepted": spelling}).accepted is True
 
 
 def test_loose_values():

@@ -1,11 +1,13 @@
 import argparse
 import os
+import re
 
 import pytest
 
 from dejavox.cli import config
 from dejavox.errors import DejavoxError
 from dejavox.settings import Settings
+from tests.support import ROOT
 
 CLEAN = """\
 broker = "a:9092,b:9092"
@@ -77,7 +79,7 @@ def test_a_mistake_is_an_error_that_says_what_to_write(load, content, message):
 
 
 def test_a_mistyped_variable(load):
-    with pytest.raises(DejavoxError, match="in DEJAVOX_BROKERS. Did you mean 'broker'"):
+    with pytest.raises(DejavoxError, match=r"in DEJAVOX_BROKERS\. Did you mean 'broker'"):
         load("", {"DEJAVOX_BROKERS": "a:1"})
 
 
@@ -102,3 +104,12 @@ def test_secrets_and_paths_are_found_beside_the_file(load, tmp_path):
     assert "sesame" not in repr(settings)
     assert all(getattr(settings, name) == str(tmp_path / path) for name, path in paths.items())
     assert load('model = "ecapa"\ncalibration = "v.json"').model == "ecapa"
+
+
+@pytest.mark.parametrize("page", ["records.md", "cluster.md"])
+def test_the_files_in_the_docs(load, tmp_path, page):
+    for name in ("password.txt", "registry-password.txt"):
+        (tmp_path / name).write_text("a password")
+    examples = re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert examples
+    assert all(load(example) != Settings() for example in examples)

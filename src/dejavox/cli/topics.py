@@ -73,6 +73,11 @@ def _script(settings: Settings, principal: str, command_config: str | None) -> I
         yield shlex.join([*grant, *_each("--operation", list(rights)), *_each("--topic", names)])
     yield shlex.join([*grant, "--operation", "Read", *_each("--group", list(topics.groups))])
 
+    yield "\n# For a SIEM, which needs Read on its own group too, and for `alerts` and `explain`:"
+    for reader, names in (("SIEM", [topics.alerts]), ("ANALYST", [topics.alerts, topics.queries])):
+        read = [*grant[:-1], f"User:{reader}", "--operation", "Read", *_each("--topic", names)]
+        yield f"# {shlex.join(read)}"
+
 
 def _each(flag: str, values: list[str]) -> list[str]:
     return [word for value in values for word in (flag, value)]

@@ -17,7 +17,6 @@ _DECISIONS = {
     True: ("accepted", "#c62828", "D"),
     None: ("decision unknown", "#7a8394", "o"),
 }
-_DIFFERENCE_DB = 20
 
 
 def timeline(exhibits: Sequence[Exhibit], accounts: list[str]) -> str:
@@ -52,14 +51,15 @@ def side_by_side(comparison: Comparison, numbers: Sequence[int]) -> str:
     x, y = (f"Member {number}, seconds" for number in numbers)
     warp.set(title="FastDTW alignment", xlabel=x, ylabel=y)
     title = "Difference along the alignment"
-    picture = _bands(
-        change, comparison.difference, title, "RdBu_r", -_DIFFERENCE_DB, _DIFFERENCE_DB
-    )
+    most = max(float(np.percentile(np.abs(comparison.difference), 99.5)), 1)
+    picture = _bands(change, comparison.difference, title, "RdBu_r", -most, most)
     figure.colorbar(picture, ax=change, label="dB")
     return pages.image(figure)
 
 
-def _bands(axes: Axes, levels: Frames, title: str, colours: str, low: int, high: int) -> AxesImage:
+def _bands(
+    axes: Axes, levels: Frames, title: str, colours: str, low: float, high: float
+) -> AxesImage:
     axes.set(title=title, xlabel="Seconds", ylabel="Mel band, 120 to 3,600 Hz")
     extent = (0, len(levels) / FRAMES_PER_SECOND, 0, levels.shape[1])
     return axes.imshow(

@@ -1,5 +1,6 @@
 """Puts the page together. It holds pictures of the audio, and none that could be played."""
 
+import re
 from collections import Counter
 from datetime import UTC, datetime
 
@@ -10,6 +11,9 @@ from dejavox.alerts.reading import Alert
 from dejavox.explain import figures
 from dejavox.explain.case import Exhibit
 from dejavox.explain.comparison import compare
+
+# Shown as escapes: in a sender's text they could reverse an account's name, or hide in it.
+_UNSEEN = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u200b\u2028-\u202e\u2066-\u2069]")
 
 
 def render(alerts: list[Alert], exhibits: list[Exhibit]) -> str:
@@ -24,9 +28,9 @@ def render(alerts: list[Alert], exhibits: list[Exhibit]) -> str:
             "numbers": (first_number, last_number),
             "image": figures.side_by_side(comparison, (first_number, last_number)),
             "identical": np.array_equal(first, last),
-            "median_db": float(np.median(np.abs(comparison.difference))),
+            "mean_db": float(np.abs(comparison.difference).mean()),
         }
-    return pages.render(
+    page = pages.render(
         "explain.html",
         alerts=alerts,
         finding=alerts[-1],
@@ -37,6 +41,7 @@ def render(alerts: list[Alert], exhibits: list[Exhibit]) -> str:
         pair=pair,
         when=_when,
     )
+    return _UNSEEN.sub(lambda found: found[0].encode("unicode_escape").decode(), page)
 
 
 def _when(time_ms: int) -> str:
