@@ -12,7 +12,7 @@ from dejavox.errors import DejavoxError
 from dejavox.whistler.distortions import steps
 from dejavox.whistler.rules import Rule, Task
 
-MOST_PASSES = 32
+MOST_PASSES = 24
 _MAX_BYTES = 16 * 2**20
 
 

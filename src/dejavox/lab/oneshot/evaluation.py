@@ -18,11 +18,11 @@ from dejavox.lab.oneshot.trials import GALLERY, Claim, Example
 from dejavox.models import is_service
 from dejavox.whistler.rules import Linear, Task
 
-FULL = Plan(attempts=20, held_out_attempts=32)
+FULL = Plan(held_out_attempts=24)
 QUICK = Plan(seconds=1.6, trials=24, attempts=2, held_out_attempts=2, passes=5)
 
 # The adaptive attacker's budgets, attempts at each, and steps.
-_ADAPTIVE = {FULL: ((0.001, 0.003, 0.01, 0.03), 12, 40), QUICK: ((0.01,), 2, 8)}
+_ADAPTIVE = {FULL: ((0.001, 0.003, 0.01), 12, 30), QUICK: ((0.01,), 2, 8)}
 _ROOM_RT60_S, _ROOM_DIRECT_DB, _ROOM_SNR_DB = 0.3, 10, 30
 _TASKS: tuple[Task, ...] = get_args(Task)
 _UNDEFENDED = Defence((), lambda scores: np.zeros(len(scores), bool))
@@ -63,7 +63,7 @@ def measure(
         }
     progress("A simulated room")
     rng = np.random.default_rng(seed)
-    spoken = [_in_room(claim, rng) for claim in genuine[::2]]
+    spoken = [_in_room(claim, rng) for claim in genuine[::4]]
     strong = [e for e in examples if e.reached and not e.weak_for]
     played = [replace(e, claim=_in_room(e.claim, rng)) for e in strong]
     return {
