@@ -9,6 +9,7 @@ from scipy.sparse.csgraph import connected_components
 
 from dejavox.audio.decode import decode
 from dejavox.audio.wav import to_wav
+from dejavox.demo import CLIPS
 from dejavox.detect import paper
 from dejavox.detect.adlsh import ad_lsh
 from dejavox.detect.fbank import fbank
@@ -17,9 +18,8 @@ from dejavox.lab.bench import Bench, Press
 from tests.support.speech import probes, voice
 
 
-def in_a_room(seed):
-    """With sound in every band: in an empty one, the attacker's noise would decide the hash."""
-    return voice(seed, 1) + np.random.default_rng(seed).normal(0, 0.02, 16_000).astype(np.float32)
+def spoken(number):
+    return decode((CLIPS / f"synthetic-sentence-{number}.opus").read_bytes())[4_000:22_000]
 
 
 def algorithm_2(clips):
@@ -41,9 +41,9 @@ def algorithm_2(clips):
 
 def test_final_clusters_are_algorithm_2s():
     rng = np.random.default_rng(0)
-    clips = [x for seed, n in ((1, 20), (2, 18), (3, 10)) for x in probes(in_a_room(seed), n)]
-    # The same hash as the first attack, but too loud to be in its cluster.
-    clips += [3 * x for x in probes(in_a_room(1), 5, seed=9)]
+    clips = [x for seed, n in ((1, 18), (2, 18), (3, 10)) for x in probes(spoken(seed), n)]
+    # The same hash as the first attack, but too quiet to be in its cluster.
+    clips += [x / 3 for x in probes(spoken(1), 5, seed=9)]
     clips += [voice(seed, 1) for seed in range(10, 25)]
     clips = [clips[n] for n in rng.permutation(len(clips))]
     press, bench = Press(Rules("paper"), 0), Bench(Rules("paper"))

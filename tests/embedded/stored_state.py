@@ -23,8 +23,8 @@ WRITTEN_MS = 1_750_000_000_000
 def queries():
     """At rotating accounts, so they meet only if the hashes are what they were."""
     x = decode((CLIPS / "synthetic-target.opus").read_bytes())
-    hum = 0.001 * np.sin(np.arange(len(x))[None] * np.linspace(0.1, 1, 11)[:, None])
-    return [query(x + change, f"q{n}", speaker=f"victim-{n}") for n, change in enumerate(hum)]
+    noise = np.random.RandomState(0).normal(0, 0.001, (11, len(x)))  # A stream that never changes.
+    return [query(x + change, f"q{n}", speaker=f"victim-{n}") for n, change in enumerate(noise)]
 
 
 if __name__ == "__main__":

@@ -203,3 +203,10 @@ def test_clips_of_one_word():
     assert findings([query(x, speaker="one") for x in words])[0] == []
     (finding,), _ = findings([query(x) for x in probes(max(words, key=len), 5)])
     assert finding["count"] == 5
+
+
+def test_an_attack_that_only_the_average_of_two_channels_holds():
+    faint = probes(voice(1) * 0.05, 4)
+    covers = [voice(10 + n) * 2 for n in range(4)]
+    stereo = [np.stack([x + cover, x - cover], 1) for x, cover in zip(faint, covers, strict=True)]
+    assert [finding["count"] for finding in findings([query(saved(x)) for x in stereo])[0]] == [4]

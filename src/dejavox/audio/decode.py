@@ -47,10 +47,18 @@ def decode(data: bytes) -> Samples:
 
 
 def decode_query(query: Query, channel: int | None = None) -> Samples:
-    """The channels of all tracks are averaged, unless `channel` (from 1) names one."""
+    """The last of `decode_views`, which is the loudest."""
+    return decode_views(query, channel)[-1]
+
+
+def decode_views(query: Query, channel: int | None = None) -> list[Samples]:
+    """What the verifier may hear: the average of all channels, unless `channel` (from 1) names one.
+
+    Where the average cancels itself, the loudest channel follows it. Either may be the attack.
+    """
     if not query.audio:
         raise Rejected("audio is empty")
-    return np.ascontiguousarray(_mix(_channels(query), channel))
+    return [np.ascontiguousarray(view) for view in _mix(_channels(query), channel)]
 
 
 def _channels(query: Query) -> list[Samples]:
@@ -169,15 +177,15 @@ def _resample(frames: list[av.AudioFrame]) -> Samples:
     return samples
 
 
-def _mix(channels: list[Samples], channel: int | None) -> Samples:
+def _mix(channels: list[Samples], channel: int | None) -> list[Samples]:
     if len(channels) == 1:
-        return channels[0]
+        return channels
     if channel is not None:
         if channel > len(channels):
             raise Rejected(f"channel is set to {channel}, but the audio has {len(channels)}")
-        return channels[channel - 1]
+        return [channels[channel - 1]]
     mix = np.zeros(max(map(len, channels)), np.float32)
     for samples in channels:
         mix[: len(samples)] += samples / len(channels)
     loudest = max(channels, key=lambda samples: float(samples @ samples))
-    return loudest if mix @ mix < _CANCELLED * (loudest @ loudest) else mix
+    return [mix, loudest] if mix @ mix < _CANCELLED * (loudest @ loudest) else [mix]

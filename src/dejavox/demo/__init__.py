@@ -1,7 +1,9 @@
 """The demo's traffic: genuine queries, with a probing attack mixed in."""
 
+import time
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from dejavox.audio.decode import decode
@@ -48,7 +50,10 @@ def traffic(folder: Path = CLIPS) -> list[Query]:
     for probe in probes:
         queries += [probe, *waiting[:1]]
         del waiting[:1]
-    return queries + waiting
+    # With times of their own, the order of rejections and the acceptance survives any partitioning.
+    queries += waiting
+    start = round(time.time()) - len(queries)
+    return [msgspec.structs.replace(query, time=start + n) for n, query in enumerate(queries)]
 
 
 def _account(folder: Path, name: str, number: int) -> str:

@@ -26,6 +26,7 @@ _BLUR_FRAMES = 3
 # What it takes to show that the rest of a clip is speech of its own.
 _OWN_BANDS, _OWN_ANCHORS = 400, 12
 _UNRELATED = 0.15
+_CLEAN = 0.68
 _PARTS = 3
 
 
@@ -136,6 +137,8 @@ def _is_minor(match: Match, new: bytes, old: bytes, alignment: Alignment, rules:
     """Whether what is shared is under half of each clip, and the rest is unrelated speech."""
     if not alignment.score or _anchor_spread(match.new, match.old) >= 0.5:
         return False
+    # A room's echo matches nothing, and is up to half as much again as the speech that caused it.
+    echo = 0 if alignment.agreement >= _CLEAN else signature.marked(new) / 3
     middle = sum(_core(alignment)) // 2
     shift, shared = int(alignment.new[middle] - alignment.old[middle]), 0
     for _ in range(_PARTS):
@@ -150,7 +153,7 @@ def _is_minor(match: Match, new: bytes, old: bytes, alignment: Alignment, rules:
         if (alignment := align(new, old)).score < rules.match_score:
             break
     for seen, rest in ((match.new, new), (match.old, old)):
-        if signature.marked(rest) < _OWN_BANDS and len(seen.anchors) < 4 * _OWN_ANCHORS:
+        if signature.marked(rest) < max(_OWN_BANDS, echo) and len(seen.anchors) < 4 * _OWN_ANCHORS:
             return False
     # Under heavy noise a copy matches only in places, but leans the same way all along.
     a, b = signature.unpack(new)[max(shift, 0) :], signature.unpack(old)[max(-shift, 0) :]

@@ -6,7 +6,7 @@ import numpy as np
 
 from dejavox import limits
 from dejavox.audio import RATE, Samples
-from dejavox.audio.decode import decode_query
+from dejavox.audio.decode import decode_views
 from dejavox.audio.wav import to_wav
 from dejavox.detect import anchors, harmonics, hashing, signature
 from dejavox.detect.adlsh import ad_lsh
@@ -43,18 +43,17 @@ class Fingerprinter:
         try:
             check_fields(query)
             time_ms = received_ms if query.time is None else min(epoch_ms(query.time), received_ms)
-            samples = decode_query(query, self._rules.channel)
+            views = decode_views(query, self._rules.channel)
         except Rejected as error:
             return Fingerprint(
                 str(query_id)[: limits.MAX_ID_CHARS], "rejected", [], str(error)
             ), None
 
-        log_fbank, telephone = fbank(samples)
-        speech = harmonics.speech(telephone) if len(log_fbank) else None
+        samples, log_fbank, speech, length = _features(views)
         tenant, speaker, call = query.tenant or "", query.speaker or "", query.call or ""
         filings, anchor_keys = self._file(tenant, speaker, log_fbank, speech)
 
-        audio = hashing.number(hashlib.sha256(samples.data).digest(), salt=self._salt)
+        audio = hashing.number(*(hashlib.sha256(v.data).digest() for v in views), salt=self._salt)
         member = hashing.number(tenant, speaker, query_id, audio, salt=self._salt)
         # Unchanged audio from one speaker or call is one take, until `retries` finds a replay.
         retriable = self._rules.profile == "default" and (speaker or call)
@@ -71,8 +70,8 @@ class Fingerprinter:
             accepted=query.accepted,
             position=position,
             blocks=self._blocks(samples) if call else b"",
-            length=len(telephone),
-            anchors=anchor_keys if len(telephone) > PIECE_FRAMES else b"",
+            length=length,
+            anchors=anchor_keys if length > PIECE_FRAMES else b"",
         )
         postings = [Posting(key, kind, sighting, frames) for key, (kind, frames) in filings.items()]
         if speech is None:
@@ -129,3 +128,13 @@ class Fingerprinter:
             hashlib.sha256(self._salt + samples[at - _BLOCK_SAMPLES : at].data).digest()[:2]
             for at in range(_BLOCK_SAMPLES, len(samples) + 1, _BLOCK_SAMPLES)
         )
+
+
+def _features(views: list[Samples]) -> tuple[Samples, Frames, Frames | None, int]:
+    """The last view and its log FBANK, the speech of all views end to end, and one's length."""
+    speech = []
+    for samples in views:
+        log_fbank, telephone = fbank(samples)
+        if len(log_fbank) and (found := harmonics.speech(telephone)) is not None:
+            speech.append(found)
+    return samples, log_fbank, np.vstack(speech) if speech else None, len(telephone)

@@ -90,6 +90,14 @@ def babble(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
     return effects.as_samples(x + other * (0.316 * effects.rms(x) / effects.rms(other)))
 
 
+def hum(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    """Three steady tones, each 10 to 40 dB down."""
+    for _ in range(3):
+        level = effects.rms(x) * 10 ** (-rng.uniform(10, 40) / 20)
+        x = x + np.resize(effects.tone(rng.uniform(150, 3500), len(x) / RATE, level), len(x))
+    return x
+
+
 def shuffling(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
     """Cut in three at random and put back in any order."""
     parts = np.split(x, np.sort(rng.integers(1, len(x), 2)))
@@ -107,7 +115,7 @@ def mix(*disguises: Disguise) -> Disguise:
 
 _SINGLE = (
     *(nothing, gain, padding, beep, decoy, speed, reverberation, noise),
-    *(equalisation, cropping, tempo, codec, dropouts, clipping, babble, shuffling),
+    *(equalisation, cropping, tempo, codec, dropouts, clipping, babble, hum, shuffling),
 )
 DISGUISES: dict[str, Disguise] = {
     **{disguise.__name__: disguise for disguise in _SINGLE},

@@ -34,6 +34,9 @@ def _options() -> rocksdict.Options:
     options.set_write_buffer_manager(rocksdict.WriteBufferManager(96 * 2**20, False))
     options.set_compression_type(rocksdict.DBCompressionType.lz4())
     options.set_max_open_files(256)
+    # The manifest names each file's first and last key. This rewrites it whenever the files change.
+    options.set_max_manifest_file_size(1)
+    options.set_max_log_file_size(2**17)
     options.set_keep_log_file_num(2)
     options.set_stats_dump_period_sec(0)
     return options
