@@ -21,7 +21,7 @@ def attach(worker: Worker, intake: Intake) -> None:
         records = [to_record(record) for record in batch.records if record.value is not None]
         results = await asyncio.to_thread(intake, records) if records else []
         checked: list[Inspection] = []
-        # Records that are unreadable or unscorable are the fingerprint agent's to count.
+        # Records that are unreadable are the fingerprint agent's to count.
         for inspection in filter(None, (result.inspection for result in results)):
             metrics.DISTORTION_CHECKS.labels(inspection.outcome).inc()
             if inspection.outcome in ("passed", "flagged"):

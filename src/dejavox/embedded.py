@@ -56,13 +56,13 @@ class Embedded:
             stage.inspect(inspection)
         self._commit(stage)
 
-        if fingerprint.outcome in ("rejected", "unscorable"):
-            return Verdict(fingerprint.id, fingerprint.outcome, reason=fingerprint.reason)
-        if redelivered:
+        if redelivered and fingerprint.outcome == "scored":
             return Verdict(fingerprint.id, "duplicate", reason="this query was seen before")
         for verdict in (*map(stage.standing, own), *stage.out.flagged[joined:]):
             if verdict and verdict.campaign:
                 return verdict
+        if fingerprint.outcome in ("rejected", "unscorable"):
+            return Verdict(fingerprint.id, fingerprint.outcome, reason=fingerprint.reason)
         unchecked = inspection.why_unchecked if inspection else None
         return Verdict(fingerprint.id, "clear", reason=unchecked)
 

@@ -25,7 +25,8 @@ class Inspector:
         results = [fingerprint for fingerprint, _ in examined]
         trials = {}
         for n, (fingerprint, samples) in enumerate(examined):
-            if samples is not None:
+            # Unscorable queries too: an example need not sound like speech to be accepted.
+            if samples is not None and fingerprint.postings:
                 seen = fingerprint.postings[0].sighting
                 # Seeded by the audio alone: sending it again under a new id gets no new draw.
                 trials[n] = seen, Trial(samples, seen.speaker, seen.digest.to_bytes(8))

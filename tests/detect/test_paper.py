@@ -41,9 +41,11 @@ def algorithm_2(clips):
 
 def test_final_clusters_are_algorithm_2s():
     rng = np.random.default_rng(0)
-    clips = [x for seed, n in ((1, 18), (2, 18), (3, 10)) for x in probes(spoken(seed), n)]
-    # The same hash as the first attack, but too quiet to be in its cluster.
-    clips += [x / 3 for x in probes(spoken(1), 5, seed=9)]
+    clips = [
+        x for seed, n in ((1, 18), (2, 18), (3, 10)) for x in probes(spoken(seed), n, sigma=1e-4)
+    ]
+    # The first attack's hash, but too quiet to be in its cluster.
+    clips += [x / 3 for x in probes(spoken(1), 5, seed=9, sigma=1e-4)]
     clips += [voice(seed, 1) for seed in range(10, 25)]
     clips = [clips[n] for n in rng.permutation(len(clips))]
     press, bench = Press(Rules("paper"), 0), Bench(Rules("paper"))

@@ -6,7 +6,7 @@ from tests.support import wait_for
 from tests.support.alerts import latest
 from tests.support.speech import probes, record, voice
 
-FLAGS = ("--window", "8s", "--partitions", 2)
+FLAGS = ("--window", "12s", "--partitions", 2)
 
 
 def holders(deployment, marks):

@@ -50,10 +50,10 @@ def voice(seed, seconds=2.0):
     return x * np.float32(0.3 / np.abs(x).max())
 
 
-def probes(x, count, seed=0):
-    """Copies with noise of the size that FakeBob adds."""
+def probes(x, count, seed=0, sigma=0.001):
+    """Copies with noise, by default of the size that FakeBob adds."""
     rng = np.random.default_rng(seed)
-    return [x + rng.normal(0, 0.001, len(x)).astype(np.float32) for _ in range(count)]
+    return [x + rng.normal(0, sigma, len(x)).astype(np.float32) for _ in range(count)]
 
 
 def query(x, id=None, **fields):

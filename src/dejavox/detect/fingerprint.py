@@ -38,7 +38,7 @@ class Fingerprinter:
     def examine(
         self, query: Query, position: Position, received_ms: int
     ) -> tuple[Fingerprint, Samples | None]:
-        """The fingerprint and, if the query holds speech, its samples, for FraudWhistler."""
+        """The fingerprint and, unless the query is rejected, its samples for FraudWhistler."""
         query_id = query.id or str(position)
         try:
             check_fields(query)
@@ -76,7 +76,7 @@ class Fingerprinter:
         postings = [Posting(key, kind, sighting, frames) for key, (kind, frames) in filings.items()]
         if speech is None:
             reason = chunks.REASON if chunks.is_chunk(samples) else _NO_SPEECH
-            return Fingerprint(query_id, "unscorable", postings, reason), None
+            return Fingerprint(query_id, "unscorable", postings, reason), samples
         return Fingerprint(query_id, "scored", postings), samples
 
     def warm_up(self) -> None:

@@ -1,0 +1,35 @@
+import threading
+
+from tests.support import wait_for
+from tests.support.alerts import latest
+from tests.support.speech import probes, record, voice
+from tests.whistler import toy
+
+
+def test_flags_become_findings_and_a_stuck_model_delays_no_probing_alert(deployment, tmp_path):
+    def kinds():
+        return sorted(alert["unmapped"]["kind"] for alert in latest(deployment.read("alerts")))
+
+    def checks(outcome):
+        return worker.metric("dejavox_distortion_checks_total", outcome=outcome)
+
+    with toy.Service(toy.write_speakers(tmp_path / "enrol", [1, 2])) as service:
+        rule = toy.write_rule(tmp_path / "rule")
+        worker = deployment.start(
+            "--partitions", 2, "--model", service.url, "--calibration", rule
+        ).ready()
+        clips = [(toy.speech(1), "s1"), (toy.example(3, 2), "s2"), (toy.speech(1, 1), "nobody")]
+        deployment.send([record(x, f"q{n}", speaker=who) for n, (x, who) in enumerate(clips)], 2)
+        wait_for(lambda: kinds() == ["one-shot"] and deployment.read("dead-letters"), "a flag")
+        assert [(v["id"], v["verdict"]) for v in deployment.read("flagged")] == [("q1", "suspect")]
+        assert "unknown speaker" in deployment.read("dead-letters")[0]["reason"]
+
+        released = threading.Event()
+        service.faults += 20 * [lambda handler: (released.wait(60), handler.answer(500))]
+        deployment.send([record(x, speaker="s1") for x in probes(voice(1), 3)], 2)
+        wait_for(lambda: kinds() == ["one-shot", "probing"], "the probing alert")
+        assert not checks("unchecked")
+        released.set()
+        wait_for(lambda: checks("unchecked") == 3, "the unchecked queries to be counted")
+    assert [checks(outcome) for outcome in ("passed", "flagged", "unknown speaker")] == [1, 1, 1]
+    assert worker.stop() == 0

@@ -1,0 +1,69 @@
+import importlib.util
+import tomllib
+
+import orjson
+import pytest
+
+from dejavox.audio.wav import to_wav
+from dejavox.detect.rules import Rules
+from dejavox.lab import paging, stats, tune
+from tests.support import need
+from tests.support.deployment import dejavox
+from tests.support.speech import CORPUS, manifest, voice
+
+
+def test_the_quick_evaluation(tmp_path):
+    need(importlib.util.find_spec("resemblyzer"), "the lab extra")
+    manifest("sentences")
+    parts = ("--only", "genuine", "attacks", "disguises", "situations")
+    done = dejavox(
+        "evaluate", CORPUS, "--quick", *parts, "--out", tmp_path, "--cache", tmp_path, timeout=900
+    )
+    assert done.returncode == 0, done.stderr
+    results = orjson.loads((tmp_path / "report.json").read_bytes())
+    default, paper = results["summary"]["default"], results["summary"]["paper"]
+    assert (default["caught"], default["fpr"]) == (1, 0)
+    assert default["ads"] < 4 < 11 <= paper["ads"]
+    assert all(row["right"] for row in results["situations"])
+    page = (tmp_path / "report.html").read_text()
+    assert page.count('<img src="data:image/png') == 2
+    assert "Q = 12" in page
+
+
+def test_tune_writes_settings_and_claims_only_what_the_sample_shows(tmp_path):
+    for n in range(8):
+        (tmp_path / f"{n}.wav").write_bytes(to_wav(voice(n)))
+    done = dejavox("tune", tmp_path, "--rate", "0.0001", "--out", tmp_path / "out.toml")
+    assert "does not show a rate of 0.0001" in done.stdout
+    assert "reverberation" in done.stdout
+    assert tomllib.loads((tmp_path / "out.toml").read_text()) == {
+        "match_score": 300,
+        "close_score": 190,
+    }
+
+
+@pytest.mark.parametrize(
+    ("findings", "queries", "step"),
+    [
+        ((9, 0, 0, 0), 10_000, 0.85),
+        ((40, 30, 20, 1), 10_000, 1.2),
+        ((0, 0, 0, 0), 100, 1.0),
+        ((3, 2, 1, 0), 100, 1.2),
+    ],
+)
+def test_the_choice_of_thresholds(findings, queries, step):
+    rungs = [
+        tune.Rung(each, Rules(), found, stats.upper_bound(found, queries))
+        for each, found in zip((0.7, 0.85, 1.0, 1.2), findings, strict=True)
+    ]
+    assert tune.choose(rungs, 1e-3).step == step
+
+
+def test_the_bound_with_no_event_is_the_rule_of_three():
+    assert stats.upper_bound(0, 1_000) == pytest.approx(3 / 1_000, rel=0.01)
+
+
+def test_false_pages_grow_with_correlation_and_one_query_never_pages():
+    rows = paging.false_pages(0.05, 0.05, 0)["rows"]
+    assert [row["pages"][0] for row in rows] == [0, 0, 0]
+    assert rows[0]["pages"][-1] < rows[1]["pages"][-1] < rows[2]["pages"][-1]
