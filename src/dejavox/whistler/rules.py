@@ -53,7 +53,8 @@ class Linear(Struct, frozen=True, tag="linear", forbid_unknown_fields=True):
 
     def margin(self, scores: Scores) -> Scores:
         """Negative for a query to flag."""
-        return np.minimum(scores @ np.array(self.weights) - self.least, scores[:, 0] - self.floor)
+        sums = scores @ np.array(self.weights)
+        return np.asarray(np.minimum(sums - self.least, scores[:, 0] - self.floor))
 
 
 class OneClass(Struct, frozen=True, tag="one-class SVM", forbid_unknown_fields=True):
