@@ -40,9 +40,8 @@ def floor(line):
         scipy.fft.rfft(sliding_window_view(x, size)[:: size // 4] * window)
 
 
-def checker(**options):
+def checker(detector):
     """Takes the same JSON line as the floor."""
-    detector = Detector(**options)
     for x in probes(clips.originals("tune")[0], 3):
         detector.check(query(x))
 
@@ -55,12 +54,13 @@ def checker(**options):
 
 def api(scratch, scale):
     short, long = list(clips.records(int(2_000 * scale))), list(clips.records(int(200 * scale), 30))
-    least, memory, rocks, longer = interleaved_ms(
-        (floor, short),
-        (checker(), short),
-        (checker(state=scratch / "api"), short),
-        (checker(), long),
-    )
+    with Detector(state=scratch / "api") as stateful:
+        least, memory, rocks, longer = interleaved_ms(
+            (floor, short),
+            (checker(Detector()), short),
+            (checker(stateful), short),
+            (checker(Detector()), long),
+        )
     yield Row(
         "Python API, CPU a query",
         memory / least,
@@ -124,6 +124,8 @@ def floods(scratch, scale):
     genuine, *others = interleaved_ms(
         *((d.check, q) for d, q in zip(detectors, kinds.values(), strict=True))
     )
+    for detector in detectors:
+        detector.close()
     for name, each in zip(list(kinds)[1:], others, strict=True):
         yield Row(
             f"Throughput in a flood of {name}",

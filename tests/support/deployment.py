@@ -1,5 +1,6 @@
 """Real worker processes on a real broker, watched through librdkafka: a client that is not ours."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import uuid
 from pathlib import Path
 
 import orjson
-from confluent_kafka import Consumer, KafkaError, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -152,11 +153,13 @@ class Deployment:
         return f"private.{self.name}.{suffix}"
 
     def ends(self, topic):
-        count = len(self.admin.list_topics(topic, timeout=30).topics[topic].partitions)
-        return [
-            self._consumer.get_watermark_offsets(TopicPartition(topic, p), 30)[1]
-            for p in range(count)
-        ]
+        def ask():
+            with contextlib.suppress(KafkaException):  # A partition may be between leaders.
+                partitions = self.admin.list_topics(topic, timeout=30).topics[topic].partitions
+                places = [TopicPartition(topic, number) for number in sorted(partitions)]
+                return [self._consumer.get_watermark_offsets(place, 30)[1] for place in places]
+
+        return wait_for(ask, f"the ends of {topic}")
 
     def committed(self, topic, count):
         found = self._consumer.committed([TopicPartition(topic, p) for p in range(count)], 60)

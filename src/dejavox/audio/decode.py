@@ -1,7 +1,6 @@
 """Untrusted bytes to mono samples at 16 kHz, with FFmpeg kept away from files and the network."""
 
 import io
-import itertools
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -34,7 +33,7 @@ _OPTIONS = {
     # Only for probing, which would decode cover art: a PNG of 1 KB can take 2 GB.
     "codec_whitelist": "none",
     # Bytes in one WAV packet: each is a trip through Python, but the first is probed whole.
-    "max_size": "8192",
+    "max_size": "4096",
 }
 _GSM_RATE, _GSM_FRAME_BYTES = 8_000, 33
 # A downmix this far under the loudest channel, in power, has cancelled itself.
@@ -117,11 +116,11 @@ def _read(container: InputContainer) -> list[Samples]:
     streams = container.streams.audio
     if not streams:
         raise Rejected("file has no audio track")
-    tracks: dict[int, list[av.AudioFrame]] = {stream.index: [] for stream in streams}
+    tracks: dict[int, list[av.AudioFifo]] = {stream.index: [] for stream in streams}
     seconds = dict.fromkeys(tracks, 0.0)
     total = 0
     for count, (index, frame) in enumerate(_frames(container)):
-        rate, channels = frame.sample_rate, frame.layout.nb_channels
+        rate, channels, runs = frame.sample_rate, frame.layout.nb_channels, tracks[index]
         _check_shape(rate, channels * len(tracks))
         seconds[index] += frame.samples / rate
         total += frame.samples * channels
@@ -131,8 +130,13 @@ def _read(container: InputContainer) -> list[Samples]:
             raise Rejected(f"audio decodes to over the limit of {limits.MAX_SAMPLES} samples")
         if count >= limits.MAX_FRAMES:
             raise Rejected(f"audio is cut into over the limit of {limits.MAX_FRAMES} frames")
-        tracks[index].append(frame)
-    channels_read = [samples for frames in tracks.values() for samples in _track(frames)]
+        frame.pts = None
+        try:
+            runs[-1].write(frame)
+        except (IndexError, ValueError):  # The first frame, or one of another rate or layout.
+            runs.append(av.AudioFifo())
+            runs[-1].write(frame)
+    channels_read = [samples for fifos in tracks.values() for samples in _track(fifos)]
     if not channels_read:
         raise Rejected("audio holds no samples")
     return channels_read
@@ -148,21 +152,20 @@ def _frames(container: InputContainer) -> Iterator[tuple[int, av.AudioFrame]]:
                     yield packet.stream.index, frame
 
 
-def _track(frames: list[av.AudioFrame]) -> list[Samples]:
+def _track(fifos: list[av.AudioFifo]) -> list[Samples]:
     """One track's channels. MP3 and AAC may change their rate or layout in mid-stream."""
-    alike = itertools.groupby(
-        frames, lambda f: (f.sample_rate, f.layout.nb_channels, f.format.name)
-    )
-    runs = [run for _, same in alike if (run := _resample(list(same))).size]
+    runs = [run for fifo in fifos if (frame := fifo.read()) and (run := _resample(frame)).size]
+    if len(runs) == 1:
+        return list(runs[0])
     count = max((len(run) for run in runs), default=0)
     return [np.concatenate([run[c % len(run)] for run in runs]) for c in range(count)]
 
 
-def _resample(frames: list[av.AudioFrame]) -> Samples:
-    """Frames of one format as shape (channels, samples). FFmpeg's filter graph costs 3 ms."""
-    raw = np.concatenate([frame.to_ndarray() for frame in frames], axis=1)
-    if frames[0].format.is_packed:
-        raw = raw.reshape(-1, frames[0].layout.nb_channels).T
+def _resample(frame: av.AudioFrame) -> Samples:
+    """Shape (channels, samples). FFmpeg's filter graph would cost 3 ms."""
+    raw = frame.to_ndarray()
+    if frame.format.is_packed:
+        raw = raw.reshape(-1, frame.layout.nb_channels).T
     with np.errstate(over="ignore"):
         samples = raw.astype(np.float32)
     if raw.dtype.kind != "f":
@@ -172,8 +175,8 @@ def _resample(frames: list[av.AudioFrame]) -> Samples:
     # Also true of NaN. Float files may hold 32-bit integer values, but nothing larger.
     if raw.dtype.kind == "f" and not np.abs(samples).max(initial=0) <= 2.0**32:
         raise Rejected("audio holds samples that are not finite or far out of range")
-    if frames[0].sample_rate != RATE:
-        samples = soxr.resample(samples.T, frames[0].sample_rate, RATE).T
+    if frame.sample_rate != RATE:
+        samples = soxr.resample(samples.T, frame.sample_rate, RATE).T
     return samples
 
 

@@ -90,6 +90,7 @@ def _file(path: str) -> Iterator[Record]:
 def lines_of(file: BinaryIO, name: str) -> Iterator[Record]:
     """Latin-1 keeps every byte as it is, while the text layer finds any kind of line ending."""
     text = io.TextIOWrapper(file, "latin-1")
+    text._CHUNK_SIZE = 2**18  # type: ignore[attr-defined]  # Lines are long; the default is 8 KB.
     number = 0
     while line := text.readline(limits.MAX_RECORD_BYTES + 2):
         number += 1

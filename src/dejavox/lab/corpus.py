@@ -90,7 +90,8 @@ def _from_manifest(manifest: Path) -> list[dict[str, str]]:
     rows = []
     for written in table:
         row = {name: (written[name] or "").strip() for name in table.fieldnames}
-        file = folder / row["path"].replace("\\", "/")
+        row["path"] = row["path"].replace("\\", "/")
+        file = folder / row["path"]
         if not file.is_file():
             raise DejavoxError(f"{manifest} lists {row['path']!r}, which is not a file.")
         rows.append(
