@@ -14,16 +14,17 @@ app = faust.App(
     broker=f"kafka://{broker}",
     datadir=folder,
     web_enabled=False,
+    value_serializer="raw",
     topic_allow_declare=False,
     topic_disable_leader=True,
     producer_linger=0.02,
     producer_max_batch_size=256 * 2**10,
     broker_commit_interval=1.0,
 )
-output = app.topic(f"{name}-out", value_type=bytes)
+output = app.topic(f"{name}-out")
 
 
-@app.agent(app.topic(topic, value_type=bytes))
+@app.agent(app.topic(topic))
 async def decode(stream):
     async for value in stream:
         query = orjson.loads(value)

@@ -92,7 +92,7 @@ def bare_rate(deployment, count):
         deployment.topic,
         deployment.folder / "bare",
     )
-    with subprocess.Popen([sys.executable, script, *arguments], stderr=subprocess.DEVNULL) as agent:
+    with subprocess.Popen([sys.executable, script, *arguments]) as agent:
         try:
             wait_for(lambda: sum(deployment.ends(output)), "the bare agent's first record")
             started = time.monotonic()

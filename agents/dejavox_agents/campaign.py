@@ -22,11 +22,12 @@ def attach(worker: Worker, folder: Path, formatter: Formatter, allow_list: Allow
     heartbeat = Heartbeat(worker.settings)
 
     @worker.agent(topics.matches, stateful=True)
-    async def campaign(batch: Batch) -> None:
-        partition = campaigns.partitions[batch.tp.partition]
-        stage = Campaigns(partition.table, rules, allow_list.entries)
-        for now_ms, message in messages(batch):
+    async def campaign(batches: list[Batch]) -> None:
+        out = Published()
+        for number, now_ms, message in messages(batches):
+            partition = campaigns.partitions[number]
             partition.step(now_ms)
+            stage = Campaigns(partition.table, rules, allow_list.entries, out)
             if isinstance(message, Match):
                 stage.join(message)
             elif isinstance(message, Inspection):
@@ -34,9 +35,9 @@ def attach(worker: Worker, folder: Path, formatter: Formatter, allow_list: Allow
             elif isinstance(message, Tick):
                 stage.close()
                 partition.expire(now_ms)
-                if batch.tp.partition == 0:
-                    stage.out.findings += heartbeat.beat(message, now_ms)
-        await publish(stage.out)
+                if number == 0:
+                    out.findings += heartbeat.beat(message, now_ms)
+        await publish(out)
 
     async def publish(out: Published) -> None:
         for finding in out.findings:

@@ -15,10 +15,10 @@ def attach(worker: Worker, folder: Path) -> None:
     buckets = worker.table(topics.buckets, folder)
 
     @worker.agent(topics.postings, stateful=True)
-    async def cluster(batch: Batch) -> None:
-        partition = buckets.partitions[batch.tp.partition]
+    async def cluster(batches: list[Batch]) -> None:
         matches: list[Match] = []
-        for now_ms, message in messages(batch):
+        for number, now_ms, message in messages(batches):
+            partition = buckets.partitions[number]
             partition.step(now_ms)
             if isinstance(message, Posting):
                 result = stage.cluster(message, partition.table, rules)

@@ -4,14 +4,12 @@ import asyncio
 import logging
 from collections import Counter
 
-from dejavox.alerts.terms import json_line
 from dejavox.ingest import chunks
 from dejavox.intake import Intake
 from dejavox_schemas.internal import Posting, Tick
-from dejavox_schemas.public import DeadLetter
 from dejavox_streams import metrics
 from dejavox_streams.delivery import Batch
-from dejavox_streams.records import to_record
+from dejavox_streams.records import dead_letter, queries
 from dejavox_streams.worker import Worker
 
 
@@ -21,9 +19,9 @@ def attach(worker: Worker, intake: Intake) -> None:
     watch = chunks.ChunkWatch()
 
     @worker.agent(topics.queries)
-    async def fingerprint(batch: Batch) -> None:
-        records = [to_record(record) for record in batch.records if record.value is not None]
-        metrics.RECORDS.labels("tombstone").inc(len(batch.records) - len(records))
+    async def fingerprint(batches: list[Batch]) -> None:
+        records = queries(batches)
+        metrics.RECORDS.labels("tombstone").inc(sum(len(b.records) for b in batches) - len(records))
         results = await asyncio.to_thread(intake, records) if records else []
         postings: list[Posting] = []
         for record, result in zip(records, results, strict=True):
@@ -33,8 +31,8 @@ def attach(worker: Worker, intake: Intake) -> None:
             if result.outcome != "filtered" and watch.began(result.reason):
                 logging.getLogger("dejavox").warning(chunks.ADVICE)
             if result.outcome == "rejected":
-                letter = DeadLetter(*batch.tp, record.position.offset, result.reason or "")
-                await worker.outbox.send(topics.dead_letters, json_line(letter))
+                letter = dead_letter(record.position, result.reason)
+                await worker.outbox.send(topics.dead_letters, letter)
         await worker.route(
             topics.postings, ((int.from_bytes(p.key) % partitions, p) for p in postings)
         )

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import sys
 from contextlib import closing
 
 from dejavox.alerts import Formatter
@@ -24,6 +25,8 @@ _STOP_WITHIN_S = 8
 
 async def serve(settings: Settings) -> None:
     health, stop, allow_list = Health(), asyncio.Event(), AllowList(settings.allow)
+    # The fetching and decoding threads each need the GIL briefly, and would wait 5 ms for it.
+    sys.setswitchinterval(0.001)
     if settings.listen:
         health.serve(settings.listen)
 

@@ -16,8 +16,9 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections import deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NoReturn
 
 from aiokafka import AIOKafkaProducer, ConsumerRecord
@@ -29,6 +30,8 @@ from dejavox_streams import metrics
 from dejavox_streams.connection import explain
 
 log = logging.getLogger("dejavox")
+
+_RECORD_OVERHEAD = 500
 
 
 class Interrupted(Exception):
@@ -70,40 +73,55 @@ def _end_children() -> None:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """What one fetch returned for one partition. To Faust it is one event."""
+    """What one fetch returned for one partition."""
 
     tp: TP
     records: list[ConsumerRecord]
     next_offset: int
     """May be past the last record: transaction markers and aborted records take up offsets."""
 
+    @cached_property
+    def size(self) -> int:
+        return sum(len(record.value or b"") + _RECORD_OVERHEAD for record in self.records)
+
 
 class Progress:
-    """How far each input partition is finished, in place of Faust's acknowledgements.
+    """Which fetched records are unfinished, in place of Faust's acknowledgements.
 
-    Faust acknowledges events that it skips or that raise, and its commits stick at gaps.
+    Faust drops queued events, acknowledges ones that it skips or that raise, and its commits stick
+    at gaps. So an event only tells an agent to look here, and no batch can be passed over.
     """
 
     def __init__(self) -> None:
-        self._unfinished: dict[TP, deque[Batch]] = {}
+        self._waiting: defaultdict[str, deque[Batch]] = defaultdict(deque)
+        self.waiting_bytes: Counter[str] = Counter()
         self.finished: dict[TP, int] = {}
 
     def fetched(self, batch: Batch) -> None:
-        self._unfinished.setdefault(batch.tp, deque()).append(batch)
+        self._waiting[batch.tp.topic].append(batch)
+        self.waiting_bytes[batch.tp.topic] += batch.size
 
-    def check_next(self, batch: Batch) -> bool:
-        """False for a batch from before the last rebalance, which will be fetched again."""
-        waiting = self._unfinished.get(batch.tp, deque())
-        if batch in waiting and batch is not waiting[0]:
-            raise Interrupted(f"Faust dropped records of {batch.tp.topic}")
-        return batch in waiting
+    def due(self, topic: str, enough_records: int | None) -> list[Batch]:
+        """Oldest first. Taking all that waits makes each record cheaper as the load rises."""
+        batches, count = [], 0
+        for batch in self._waiting[topic]:
+            if enough_records and count >= enough_records:
+                break
+            batches.append(batch)
+            count += len(batch.records)
+        return batches
 
-    def finish(self, batch: Batch) -> None:
-        if self.check_next(batch):
-            self.finished[batch.tp] = self._unfinished[batch.tp].popleft().next_offset
+    def finish(self, batches: list[Batch]) -> None:
+        """Those from before a `reset` are ignored: they will be fetched again."""
+        for batch in batches:
+            waiting = self._waiting[batch.tp.topic]
+            if waiting and waiting[0] is batch:
+                self.finished[batch.tp] = waiting.popleft().next_offset
+                self.waiting_bytes[batch.tp.topic] -= batch.size
 
     def reset(self) -> None:
-        self._unfinished.clear()
+        self._waiting.clear()
+        self.waiting_bytes.clear()
         self.finished.clear()
 
 

@@ -18,6 +18,8 @@ from dejavox.settings import Settings
 from dejavox_streams import connection
 from dejavox_streams.delivery import Batch, Progress, abandon
 
+_FETCH_BYTES = 8 * 2**20
+
 
 class App(faust.App):
     def __init__(
@@ -36,7 +38,7 @@ class App(faust.App):
             table_standby_replicas=0,  # With 1, each of two workers holds everything.
             recovery_consistency_check=False,
             stream_recovery_delay=0,
-            stream_buffer_maxsize=2,  # Counts batches, of up to a megabyte or one record each.
+            stream_buffer_maxsize=2,  # Changelog batches, of up to a megabyte each.
             broker_max_poll_records=batch_records,
             broker_commit_interval=1.0,
             broker_request_timeout=connection.REQUEST_TIMEOUT_S,
@@ -117,7 +119,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
             auto_offset_reset="earliest",
             isolation_level="read_committed",  # Faust reads aborted records.
             fetch_max_wait_ms=50,  # Faust's 1,500 leaves a worker idle two thirds of the time.
-            fetch_max_bytes=8 * 2**20,
+            fetch_max_bytes=_FETCH_BYTES,
             max_poll_records=self.app.conf.broker_max_poll_records,
             max_poll_interval_ms=1_000_000,
             session_timeout_ms=10_000,  # Faust's default is a blind minute after a crash.
@@ -129,19 +131,38 @@ class _Thread(driver.AIOKafkaConsumerThread):
     async def _fetch_records(
         self, consumer: Any, active_partitions: Any, timeout: Any = None, max_records: Any = None
     ) -> Any:
-        """One `Batch` for each partition that has moved, even if only past transaction markers."""
+        """A `Batch` for each partition that has moved, even if only past transaction markers."""
+        self.throttle()
         records = await super()._fetch_records(consumer, active_partitions, timeout, max_records)
-        subscription = consumer._subscription.subscription
-        assignment = subscription and subscription.assignment
-        batches = {}
-        for partition in assignment.tps if assignment else ():
-            tp, state = TP(*partition), assignment.state_value(partition)
-            if tp not in records and not (tp in active_partitions and state.has_valid_position):
-                continue
-            if tp in records or self._reached.get(tp) != state.position:
+        batches = []
+        for tp, state in self._states():
+            readable = tp in active_partitions and state.has_valid_position
+            if tp in records or (readable and self._reached.get(tp) != state.position):
                 self._reached[tp] = state.position
-                batches[tp] = [Batch(tp, records.get(tp, []), state.position)]
+                batches.append(Batch(tp, records.get(tp, []), state.position))
+        self.throttle(batches)
         return batches
+
+    def throttle(self, arriving: Iterable[Batch] = ()) -> None:
+        """Stop fetching a topic that has enough waiting.
+
+        Faust counts events however large they are, and its own pause stops no fetching.
+        """
+        assert isinstance(self.consumer, Consumer)
+        waiting = self.app.progress.waiting_bytes.copy()
+        for batch in arriving:
+            waiting[batch.tp.topic] += batch.size
+        changelogs = self.app.tables.changelog_topics
+        for tp, state in self._states():
+            room = self.consumer.inputs_open and waiting[tp.topic] < _FETCH_BYTES
+            (state.resume if room or tp.topic in changelogs else state.pause)()
+
+    def _states(self) -> list[tuple[TP, Any]]:
+        subscription = self._ensure_consumer()._subscription.subscription
+        assignment = subscription and subscription.assignment
+        return (
+            [(TP(*tp), assignment.state_value(tp)) for tp in assignment.tps] if assignment else []
+        )
 
     async def seek_to_committed(self) -> Mapping[TP, int]:
         sought: Mapping[TP, int] = await self.call_thread(self._seek_inputs)
@@ -231,6 +252,7 @@ class Consumer(driver.Consumer):
         if self._term is not None and (self._sought_in is self._term or not self.assignment()):
             self.app.progress.reset()
             self.inputs_open = True
+            self.finish([])
 
     async def confirm_membership(self, tp: TP) -> None:
         await self._thread.confirm_membership(tp)
@@ -242,25 +264,32 @@ class Consumer(driver.Consumer):
         except AssertionError:  # A rebalance has just begun, in the other thread.
             return 0
 
+    def finish(self, batches: list[Batch]) -> None:
+        """Mark them as done, and fetch more if there is now room."""
+        self.app.progress.finish(batches)
+        self._thread.thread_loop.call_soon_threadsafe(self._thread.throttle)
+
     async def _getmany(self, active_partitions: Any, timeout: float) -> Any:
-        fetched = await super()._getmany(_Readable(self), timeout)  # type: ignore[arg-type]
-        for tp, (batch,) in list(fetched.items()):
-            if not self._is_changelog_tp(tp):
+        """An event costs Faust 175 µs, so an input topic gets one for each fetch."""
+        batches: Any = await super()._getmany(_Readable(self), timeout)  # type: ignore[arg-type]
+        events, inputs = {}, {}
+        for batch in batches:
+            if not self._is_changelog_tp(batch.tp):
                 self.app.progress.fetched(batch)
-            elif not batch.next_offset:
-                del fetched[tp]  # type: ignore[attr-defined]
-        return fetched
+                inputs[batch.tp.topic] = Batch(batch.tp, [], batch.next_offset + 1)
+            elif batch.next_offset:
+                events[batch.tp] = [batch]
+        return events | {notice.tp: [notice] for notice in inputs.values()}
 
     def _to_message(self, tp: TP, record: Batch) -> ConsumerMessage:
-        """An event costs Faust 175 µs, and its buffers count events however large they are."""
-        offset, generation = max(record.next_offset - 1, 0), self.app.consumer_generation_id
         value: Any = record
+        offset, generation = record.next_offset - 1, self.app.consumer_generation_id
         return ConsumerMessage(
             *tp, offset, 0, 0, None, None, value, None, 0, 0, tp, generation_id=generation
         )
 
     def on_buffer_full(self, tp: TP) -> None:
-        """A full queue just blocks the fetch loop. Faust's pausing can undo a rebalance's."""
+        """`throttle` does this. Faust's pausing and resuming can undo a rebalance's."""
 
     on_buffer_drop = on_buffer_full
 

@@ -25,7 +25,7 @@ from dejavox_streams.workarounds import App, Batches, Consumer, Producer
 
 log = logging.getLogger("dejavox")
 
-Handler = Callable[[Batch], Awaitable[None]]
+Handler = Callable[[list[Batch]], Awaitable[None]]
 
 _RECORD_BYTES = 512 * 2**10
 _LONGEST_TICK_S = 10
@@ -51,6 +51,7 @@ class Worker:
         self._stepping = asyncio.Lock()
         self._checkpointing = asyncio.Lock()
         self._in_hand = 0
+        self._batch_records = batch_records
 
     def table(self, changelog: str, folder: Path) -> PartitionedStore:
         topic = self._app.topic(changelog, schema=Batches(), acks=False)
@@ -69,15 +70,17 @@ class Worker:
             lock = self._stepping if stateful else asyncio.Lock()
 
             async def consume(stream: Any) -> None:
-                async for batch in stream:
+                async for _ in stream:
                     try:
-                        if self._app.progress.check_next(batch):
+                        if batches := self._app.progress.due(topic, self._batch_records):
                             async with lock:
-                                await self._handle(stage, handler, batch)
-                    except Exception as error:  # Faust would skip the batch and go on.
+                                await self._handle(stage, handler, batches)
+                    except Exception as error:  # Faust would skip the event and go on.
                         abandon(error)
 
-            self._app.agent(self._app.topic(topic, schema=Batches()), name=stage)(consume)
+            # With no bound on its events, a busy agent holds up no other. Its records are bounded.
+            source = self._app.topic(topic, schema=Batches(), maxsize=2**20)
+            self._app.agent(source, name=stage)(consume)
 
         return register
 
@@ -123,16 +126,16 @@ class Worker:
         assert isinstance(self._app.consumer, Consumer)
         return self._app.consumer
 
-    async def _handle(self, stage: str, handler: Handler, batch: Batch) -> None:
+    async def _handle(self, stage: str, handler: Handler, batches: list[Batch]) -> None:
         started = time.monotonic()
         self._in_hand += 1
-        await handler(batch)
+        await handler(batches)
         self._in_hand -= 1
-        self._app.progress.finish(batch)
+        self._consumer.finish(batches)
         self.health.progressed()
         metrics.BUSY.labels(stage).inc(time.monotonic() - started)
         latency, now = metrics.LATENCY.labels(stage), time.time()
-        for record in batch.records:
+        for record in (record for batch in batches for record in batch.records):
             latency.observe(max(now - record.timestamp / 1000, 0))
 
     async def _checkpoint(self) -> None:

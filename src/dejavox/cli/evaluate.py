@@ -19,7 +19,13 @@ from dejavox.lab.evaluate import FULL, PARTS, QUICK, Evaluation
 def configure(parser: argparse.ArgumentParser) -> None:
     cache = platformdirs.user_cache_path("dejavox") / "lab"
     parser.add_argument("corpus", type=Path, help="a manifest, a TSV, or a folder of speakers")
-    parser.add_argument("--model", default="resemblyzer", help="the model to attack [resemblyzer]")
+    parser.add_argument(
+        "--model",
+        dest="attacked",
+        metavar="MODEL",
+        default="resemblyzer",
+        help="the model to attack [resemblyzer]",
+    )
     parser.add_argument("--out", type=Path, default=Path("report"), help="a folder [report]")
     parser.add_argument("--quick", action="store_true", help="a small run that shows it works")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="[all parts]")
@@ -41,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
         corpus=read_corpus(options.corpus),
         half=options.half,
         rules=config.load(options).rules,
-        model=options.model,
+        model=options.attacked,
         size=dataclasses.replace(size, attacks=options.attacks or size.attacks),
         quick=options.quick,
         seed=options.seed,

@@ -29,8 +29,14 @@ class Campaigns:
     A second delivery of any record changes nothing.
     """
 
-    def __init__(self, table: Table, rules: Rules, allow_list: tuple[Entry, ...] = ()) -> None:
-        self.out = Published()
+    def __init__(
+        self,
+        table: Table,
+        rules: Rules,
+        allow_list: tuple[Entry, ...] = (),
+        out: Published | None = None,
+    ) -> None:
+        self.out = out or Published()
         self._table, self._ledger = table, Ledger(table)
         self._rules, self._allow_list = rules, allow_list
 
