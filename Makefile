@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+# Tests spend much of their time waiting for brokers and workers. The slowest files start first.
+PYTEST_FLAGS ?= -n 3 --dist loadfile --no-loadscope-reorder
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint lab schemas
+.PHONY: demo test lint lab benchmarks schemas
 
 demo: $(VENV)/.core
 	$(BIN)/dejavox demo $(if $(CLIPS),"$(CLIPS)")
@@ -19,6 +21,9 @@ lint: lab
 
 lab: $(VENV)/.lab
 
+benchmarks: $(VENV)/.benchmarks
+	$(BIN)/python -m benchmarks
+
 schemas: $(VENV)/.core
 	$(BIN)/python -m dejavox_schemas schemas
 
@@ -32,6 +37,10 @@ $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable '.[dev]'
 	touch $@ $(VENV)/.core
+
+$(VENV)/.benchmarks: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable '.[benchmarks]'
+	touch $@
 
 $(VENV)/.lab: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable '.[dev,lab]'

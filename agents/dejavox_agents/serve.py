@@ -83,7 +83,6 @@ async def _distortion(
 ) -> None:
     with closing(Intake(settings, secret, inspect=True)) as intake:
         await asyncio.to_thread(intake.wait_until_ready)
-        health.progressed()
         group = f"{settings.name}.distortion"
         worker = Worker(group, settings, deployment, health, batch_records=distortion.BATCH_RECORDS)
         distortion.attach(worker, intake)

@@ -19,6 +19,9 @@ from dejavox.settings import check_name
 
 log = logging.getLogger("dejavox")
 
+# Hold music runs longer than any query may.
+_LONGEST_S = 900
+
 
 class _Written(Struct, kw_only=True):
     # A name goes in alerts and metric labels, so it is held to plain characters.
@@ -86,7 +89,9 @@ def _entry(written: _Written, folder: Path) -> Entry:
     frames = b""
     if written.audio:
         try:
-            pattern = harmonics.speech(fbank(decode((folder / written.audio).read_bytes()))[1])
+            pattern = harmonics.speech(
+                fbank(decode((folder / written.audio).read_bytes(), _LONGEST_S))[1]
+            )
         except Rejected as error:
             raise DejavoxError(f"{written.audio}: {error}") from None
         if pattern is None:

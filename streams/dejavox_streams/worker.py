@@ -111,6 +111,7 @@ class Worker:
 
     async def run(self, stop: asyncio.Event) -> None:
         """Until `stop`. Then finish what is in hand, commit it, and leave the group."""
+        self.health.progressed()
         starting = asyncio.create_task(self._app.start())
         watching = asyncio.create_task(self._watch(starting))
         watching.add_done_callback(lambda task: task.cancelled() or abandon(task.exception()))  # type: ignore[arg-type]

@@ -127,3 +127,12 @@ def test_a_wrong_entry_is_refused_with_its_cause(tmp_path, text, cause):
     (tmp_path / "allow.toml").write_text(text)
     with pytest.raises(DejavoxError, match=cause):
         AllowList(str(tmp_path / "allow.toml"))
+
+
+def test_hold_music_longer_than_any_query(tmp_path):
+    music = np.concatenate([voice([7, n], 20) for n in range(10)])
+    (tmp_path / "music.wav").write_bytes(to_wav(music))
+    run = Run(tmp_path, GREETING.replace("greeting.wav", "music.wav"))
+    calls = [behind(music[3_000_000 + 999 * n :][:64_000], voice(10 + n, 1), n) for n in range(5)]
+    assert {run(x, speaker=f"c{n}") for n, x in enumerate(calls)} == {"clear"}
+    assert run.stages.allowed["greeting"]

@@ -6,7 +6,8 @@ import pytest
 
 from dejavox.audio.wav import to_wav
 from dejavox.detect.rules import Rules
-from dejavox.lab import paging, stats, tune
+from dejavox.lab import paging, tune
+from dejavox.whistler.calibration import rate_at_most
 from tests.support import need
 from tests.support.deployment import dejavox
 from tests.support.speech import CORPUS, manifest, voice
@@ -53,14 +54,10 @@ def test_tune_writes_settings_and_claims_only_what_the_sample_shows(tmp_path):
 )
 def test_the_choice_of_thresholds(findings, queries, step):
     rungs = [
-        tune.Rung(each, Rules(), found, stats.upper_bound(found, queries))
+        tune.Rung(each, Rules(), found, rate_at_most(found, queries))
         for each, found in zip((0.7, 0.85, 1.0, 1.2), findings, strict=True)
     ]
     assert tune.choose(rungs, 1e-3).step == step
-
-
-def test_the_bound_with_no_event_is_the_rule_of_three():
-    assert stats.upper_bound(0, 1_000) == pytest.approx(3 / 1_000, rel=0.01)
 
 
 def test_false_pages_grow_with_correlation_and_one_query_never_pages():

@@ -40,9 +40,9 @@ _GSM_RATE, _GSM_FRAME_BYTES = 8_000, 33
 _CANCELLED = 0.01
 
 
-def decode(data: bytes) -> Samples:
+def decode(data: bytes, max_seconds: float = limits.MAX_SECONDS) -> Samples:
     """Decode one audio file, or raise `Rejected`."""
-    return decode_query(Query(data))
+    return decode_views(Query(data), max_seconds=max_seconds)[-1]
 
 
 def decode_query(query: Query, channel: int | None = None) -> Samples:
@@ -50,26 +50,28 @@ def decode_query(query: Query, channel: int | None = None) -> Samples:
     return decode_views(query, channel)[-1]
 
 
-def decode_views(query: Query, channel: int | None = None) -> list[Samples]:
+def decode_views(
+    query: Query, channel: int | None = None, max_seconds: float = limits.MAX_SECONDS
+) -> list[Samples]:
     """What the verifier may hear: the average of all channels, unless `channel` (from 1) names one.
 
     Where the average cancels itself, the loudest channel follows it. Either may be the attack.
     """
     if not query.audio:
         raise Rejected("audio is empty")
-    return [np.ascontiguousarray(view) for view in _mix(_channels(query), channel)]
+    return [np.ascontiguousarray(view) for view in _mix(_channels(query, max_seconds), channel)]
 
 
-def _channels(query: Query) -> list[Samples]:
+def _channels(query: Query, max_seconds: float) -> list[Samples]:
     """A header outranks the declared encoding, which may be one setting for a whole topic."""
     demuxer = _DEMUXERS.get((query.encoding or "").strip().lower())
     try:
         if not demuxer:
-            return _read_file(query.audio)
+            return _read_file(query.audio, max_seconds)
         if _HEADER.match(query.audio):
             with suppress(av.FFmpegError, OSError):  # Then they were samples, not a header.
-                return _read_file(query.audio)
-        return _read_headerless(query, demuxer)
+                return _read_file(query.audio, max_seconds)
+        return _read_headerless(query, demuxer, max_seconds)
     except (av.FFmpegError, OSError) as error:
         cause = "headerless with no encoding given"
         if query.encoding and not demuxer:
@@ -79,14 +81,14 @@ def _channels(query: Query) -> list[Samples]:
         ) from None
 
 
-def _read_file(audio: bytes) -> list[Samples]:
+def _read_file(audio: bytes, max_seconds: float) -> list[Samples]:
     # FFmpeg looks only at the first frames, and would take A-law's silence for GSM.
     is_gsm = all(byte >> 4 == 0xD for byte in audio[::_GSM_FRAME_BYTES])
     with _open(audio, None, {"format_whitelist": _CONTAINERS + ",gsm" * is_gsm}) as container:
-        return _read(container)
+        return _read(container, max_seconds)
 
 
-def _read_headerless(query: Query, demuxer: str) -> list[Samples]:
+def _read_headerless(query: Query, demuxer: str, max_seconds: float) -> list[Samples]:
     rate, channels = query.sample_rate, query.channels or 1
     if rate is None and demuxer != "gsm":
         raise Rejected("headerless audio needs a sample_rate")
@@ -94,7 +96,7 @@ def _read_headerless(query: Query, demuxer: str) -> list[Samples]:
     _check_shape(rate, channels)
     options = {"format_whitelist": demuxer, "sample_rate": str(rate), "ch_layout": f"{channels}c"}
     with _open(query.audio, demuxer, options) as container:
-        return _read(container)
+        return _read(container, max_seconds)
 
 
 def _open(audio: bytes, demuxer: str | None, options: dict[str, str]) -> InputContainer:
@@ -111,7 +113,7 @@ def _check_shape(rate: int, channels: int) -> None:
         raise Rejected(f"audio has {channels} channels; the limit is {limits.MAX_CHANNELS}")
 
 
-def _read(container: InputContainer) -> list[Samples]:
+def _read(container: InputContainer, max_seconds: float) -> list[Samples]:
     """Every channel of every track. Limits are counted while decoding: headers can lie."""
     streams = container.streams.audio
     if not streams:
@@ -124,8 +126,8 @@ def _read(container: InputContainer) -> list[Samples]:
         _check_shape(rate, channels * len(tracks))
         seconds[index] += frame.samples / rate
         total += frame.samples * channels
-        if seconds[index] > limits.MAX_SECONDS + 0.1:
-            raise Rejected(f"audio is longer than the limit of {limits.MAX_SECONDS} s")
+        if seconds[index] > max_seconds + 0.1:
+            raise Rejected(f"audio is longer than the limit of {max_seconds} s")
         if total > limits.MAX_SAMPLES:
             raise Rejected(f"audio decodes to over the limit of {limits.MAX_SAMPLES} samples")
         if count >= limits.MAX_FRAMES:

@@ -15,7 +15,7 @@ from dejavox.detect import hashing, signature
 from dejavox.detect.allowed import Entry
 from dejavox.detect.fbank import FRAMES_PER_SECOND
 from dejavox.detect.rules import Rules
-from dejavox.detect.screen import Alignment, align
+from dejavox.detect.screen import Alignment, align, screen
 from dejavox.state.table import Table
 from dejavox_schemas.internal import Match, Sighting
 
@@ -111,9 +111,12 @@ def _strip(
 def _without(frames: bytes, sound: bytes, rules: Rules) -> bytes:
     """Only where it is heard: half of a prompt must not hide what follows it."""
     for _ in range(_PARTS):
-        found = align(frames, sound)
-        if found.score < rules.close_score:
+        ((score, _, end),) = screen(frames, [sound])
+        if score < rules.close_score:
             break
+        # The sound may be minutes long, so only the stretch up to the match's end is aligned.
+        length = len(frames) // signature.FRAME_BYTES
+        found = align(frames, signature.cut(sound, end, 4 * length))
         frames = signature.blank(
             frames, found.new[0] - _BLUR_FRAMES, found.new[-1] + 1 + _BLUR_FRAMES
         )

@@ -11,12 +11,13 @@ import numpy as np
 
 from dejavox.detect.rules import Rules
 from dejavox.errors import DejavoxError
-from dejavox.lab import evasion, genuine, plain, probing, situations, stats
+from dejavox.lab import evasion, genuine, paging, plain, probing, situations, stats
 from dejavox.lab.attacks import ATTACKS
 from dejavox.lab.bench import Press, Variant
 from dejavox.lab.corpus import Clip, distinct
 from dejavox.lab.material import QUERY_SAMPLES, Material, material, readable, shuffled
 from dejavox.models import load_model
+from dejavox.whistler.calibration import rate_at_most
 
 PARTS = ("genuine", "attacks", "disguises", "situations", "one-shot")
 
@@ -214,16 +215,18 @@ class Evaluation:
     def _one_shot(self) -> dict[str, Any]:
         from dejavox.lab import oneshot
 
-        return {
-            "oneshot": oneshot.measure(
-                self.corpus,
-                self.model,
-                quick=self.quick,
-                seed=self.seed,
-                cache=self.cache,
-                progress=self.progress,
-            )
-        }
+        results = oneshot.measure(
+            self.corpus,
+            self.model,
+            quick=self.quick,
+            seed=self.seed,
+            cache=self.cache,
+            progress=self.progress,
+        )
+        passed = results["tasks"]["verification"]["detectors"]["Fitted"]["passed"]
+        flags, trials = passed["of"] - passed["hits"], passed["of"]
+        pages = paging.false_pages(flags / trials, rate_at_most(flags, trials), self.seed)
+        return {"oneshot": results, "false_pages": pages}
 
 
 def _summary(results: dict[str, Any], profile: str) -> dict[str, Any]:

@@ -10,12 +10,13 @@ import numpy as np
 from dejavox.audio import Samples, effects
 from dejavox.detect import paper
 from dejavox.detect.screen import screen
-from dejavox.lab import probing, stats
+from dejavox.lab import probing
 from dejavox.lab.attacks import fakebob
 from dejavox.lab.bench import Bench, Press, Variant
 from dejavox.lab.corpus import Clip
 from dejavox.lab.disguises import DISGUISES
 from dejavox.lab.material import QUERY_SAMPLES, Material
+from dejavox.whistler.calibration import rate_at_most
 from dejavox_schemas.internal import Fingerprint
 
 CHANNELS = ("as recorded", "g711", "opus")
@@ -47,7 +48,7 @@ def measure(prints: Sequence[Fingerprint], variant: Variant) -> dict[str, Any]:
         "findings": len(bench.findings()),
         "flagged": flagged,
         "fpr": flagged / len(prints),
-        "fpr_bound": stats.upper_bound(flagged, len(prints)),
+        "fpr_bound": rate_at_most(flagged, len(prints)),
         "unscorable": verdicts["unscorable"] / len(prints),
     }
 

@@ -4,15 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import betaincinv
 
 EARLY_QUERIES = 12
 """EDR's Q: a quarter of FakeBob's first step, which is before the attacker has learnt anything."""
-
-
-def upper_bound(events: int, trials: int) -> float:
-    """The one-sided 95% Clopper-Pearson bound on a rate, taking trials to be independent."""
-    return float(betaincinv(events + 1, trials - events, 0.95)) if events < trials else 1.0
 
 
 def strides(found: Sequence[int | None]) -> dict[str, Any]:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from dejavox.detect.rules import Rules
-from dejavox.lab import evasion, stats
+from dejavox.lab import evasion
 from dejavox.lab.bench import Bench, Press, Variant
 from dejavox.lab.material import Material
+from dejavox.whistler.calibration import rate_at_most
 from dejavox_schemas.finding import Kind
 from dejavox_schemas.internal import Fingerprint
 
@@ -43,7 +44,7 @@ def ladder(
         for fingerprint in traffic:
             bench.show(fingerprint)
         findings = sum(finding.kind is Kind.PROBING for finding in bench.findings())
-        rungs.append(Rung(step, stepped, findings, stats.upper_bound(findings, len(traffic))))
+        rungs.append(Rung(step, stepped, findings, rate_at_most(findings, len(traffic))))
     return rungs
 
 
