@@ -232,7 +232,7 @@ def test_one_flag_pages_nobody_and_a_rate_beyond_chance_does(run):
     assert run(inspected(press(voice(30), speaker="a"), "flagged")) == "suspect"
     (alert,) = run.alerts
     assert (alert.kind, alert.severity, alert.is_alert) == (Kind.ONE_SHOT, Severity.LOW, False)
-    for n in range(31, 35):
+    for n in range(31, 37):
         run(inspected(press(voice(n), speaker="a"), "flagged"))
     assert [(a.severity, a.is_alert) for a in run.alerts[1:]] == [(Severity.MEDIUM, True)]
 

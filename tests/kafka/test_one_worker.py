@@ -97,12 +97,20 @@ def test_a_minute_of_48_khz_audio_works(running):
 
 
 def test_no_record_stops_a_partition(running):
-    bad = [record(b"CRASH"), bytes(limits.MAX_RECORD_BYTES + 1), b'{"__faust": {"ns": "os"}}', b""]
+    bad = [
+        record(b"CRASH"),
+        record(b"HANG"),
+        bytes(limits.MAX_RECORD_BYTES + 1),
+        b'{"__faust": {"ns": "os"}}',
+        b"",
+    ]
     running.send([*bad, *(record(x, tenant="after") for x in COPIES[:3])], partitions=1)
     assert len(findings(running, "after")) == 1
     reasons = [letter["reason"] for letter in running.read("dead-letters")]
     for reason, cause in zip(
-        reasons, ("crashed the decoder", "larger than", "no audio", "JSON"), strict=True
+        reasons,
+        ("crashed the decoder", "took over 3 s", "larger than", "no audio", "JSON"),
+        strict=True,
     ):
         assert cause in reason
 

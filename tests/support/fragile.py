@@ -1,4 +1,4 @@
-"""`dejavox` with a decoder that crashes on any audio that begins with CRASH."""
+"""`dejavox` with a decoder that crashes on audio that begins with CRASH, and hangs on HANG."""
 
 import os
 import signal
@@ -6,6 +6,7 @@ import sys
 
 import av
 
+from dejavox import limits
 from dejavox.cli.main import main
 
 _open = av.open
@@ -14,10 +15,13 @@ _open = av.open
 def _fragile_open(file, *arguments, **options):
     if file.getvalue().startswith(b"CRASH"):
         os.kill(os.getpid(), signal.SIGSEGV)
+    while file.getvalue().startswith(b"HANG"):
+        pass
     return _open(file, *arguments, **options)
 
 
-av.open = _fragile_open  # At the top level, so that the decoding child does it too.
+# At the top level, so that the decoding child does it too.
+av.open, limits.MAX_CPU_SECONDS = _fragile_open, 3
 
 if __name__ == "__main__":
     sys.exit(main())

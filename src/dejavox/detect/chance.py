@@ -11,7 +11,7 @@ from dejavox_schemas.internal import Inspection
 
 _GROUP = hashing.digest("inspections")
 _RECENT = 64
-_ODDS = 1e-3
+_ODDS = 1e-4
 # False flags bunch in customers with a poor enrolment or line. This is the correlation between
 # one customer's trials that is allowed for; with none, they would be paged for far too soon.
 CORRELATION = 0.1

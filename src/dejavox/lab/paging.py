@@ -27,7 +27,9 @@ def false_pages(rate: float, assumed_rate: float, seed: int) -> dict[str, Any]:
             own = rng.beta(rate * total, (1 - rate) * total, _CUSTOMERS)
         flags = (rng.random((_CUSTOMERS, most)) < own[:, None]).cumsum(axis=1)
         paged = np.logical_or.accumulate(flags >= needed, axis=1).mean(axis=0)
-        rows.append({"correlation": correlation, "pages": [1000 * paged[n - 1] for n in _QUERIES]})
+        rows.append(
+            {"correlation": correlation, "pages": [float(1000 * paged[n - 1]) for n in _QUERIES]}
+        )
     return {
         "rate": rate,
         "assumed_rate": assumed_rate,
