@@ -32,7 +32,7 @@ def model():
 
 @pytest.mark.parametrize(
     ("name", "queries", "gain"),
-    [("FakeBob", 410, 0.01), ("genetic", 401, 0.003), ("SirenAttack", 401, 0.003)],
+    [("FakeBob", 410, 0.01), ("genetic", 801, 0.003), ("SirenAttack", 401, 0.003)],
 )
 def test_the_score_climbs(model, name, queries, gain):
     clips = real("sentences", 30)

@@ -40,7 +40,11 @@ def fakebob(x: Samples, threshold: float, rng: Rng) -> Search:
 
 
 def genetic(x: Samples, threshold: float, rng: Rng) -> Search:
-    """Alzantot et al. 2018: a population of 20, whose best two are sent again unchanged."""
+    """Alzantot et al. 2018: a population of 20, whose best two are sent again unchanged.
+
+    Cosine scores in one generation differ by far less than the published temperature, which would
+    pick parents at random. So the temperature is never above their spread.
+    """
     size, elite, temperature, chance, reach = 20, 2, 0.01, 0.0005, 256 / 32768
 
     def mutate(children: Batch) -> Batch:
@@ -53,7 +57,8 @@ def genetic(x: Samples, threshold: float, rng: Rng) -> Search:
         scores = yield population
         if scores.max() >= threshold:
             return
-        fitness = np.exp((scores - scores.max()).astype(float) / temperature)
+        spread = np.clip(scores.std(), 1e-9, temperature)
+        fitness = np.exp((scores - scores.max()).astype(float) / spread)
         mothers, fathers = population[
             rng.choice(size, (2, size - elite), p=fitness / fitness.sum())
         ]

@@ -49,10 +49,12 @@ def queries(
     search = attack(x, victim.threshold if victim else 1.0, np.random.default_rng([*seed, 0]))
     batch = next(search)
     for step in itertools.count(1):
-        sent = []
+        sent: list[Samples] = []
         for n, query in enumerate(batch):
             rng = np.random.default_rng([*seed, step, n // 2 if paired else n])
-            sent.append(_as_16_bit(disguise(query, rng, decoys)).astype(np.float32) / 32768)
+            sent.append(
+                np.divide(_as_16_bit(disguise(query, rng, decoys)), 32768, dtype=np.float32)
+            )
             yield sent[-1]
         if victim is None:
             return
