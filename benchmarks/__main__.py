@@ -17,7 +17,7 @@ _BENCHMARKS = {
     for function in (
         *(embedded.api, embedded.scan, embedded.floods, embedded.formats, embedded.commands),
         *(algorithms.paper, algorithms.dtw, store.full, store.campaign),
-        *(kafka.worker, kafka.scaling, kafka.memory),
+        *(kafka.worker, kafka.worker_floods, kafka.scaling, kafka.memory),
     )
 }
 

@@ -6,8 +6,13 @@ import itertools
 import numpy as np
 
 from dejavox.audio import RATE, effects
+from dejavox.detect import harmonics, signature
+from dejavox.detect.fbank import fbank
+from dejavox.detect.rules import Rules
+from dejavox.detect.screen import align
+from dejavox.lab import disguises
 from dejavox.lab.corpus import distinct, read_corpus
-from tests.support.speech import CORPUS, record
+from tests.support.speech import CORPUS, probes, record
 
 LENGTH = 3 * RATE
 # At these speeds, and backwards, a clip's harmonics no longer meet the original's.
@@ -40,3 +45,31 @@ def records(count, seconds=3):
     for n in range(count):
         x = np.concatenate(list(itertools.islice(clips, joined)))
         yield record(x, f"q{n}", speaker=f"customer-{n % max(count // 5, 1)}", source="192.0.2.1")
+
+
+def floods(count):
+    """Genuine traffic and then campaigns, each as clips with their accounts."""
+    x, rng = originals()[0], np.random.default_rng(0)
+    snr_db = _close_call_snr(x, rng)
+    return {
+        "genuine": ((c, f"customer-{n % (count // 5)}") for n, c in enumerate(speech(count))),
+        "plain copies": ((c, "victim") for c in probes(x, count)),
+        "plain copies at rotating accounts": (
+            (c, f"victim-{n}") for n, c in enumerate(probes(x, count))
+        ),
+        "close calls": ((effects.noise(x, snr_db, rng), "victim") for _ in range(count)),
+        "copies at changing speed": ((disguises.speed(x, rng, ()), "victim") for _ in range(count)),
+    }
+
+
+def _close_call_snr(x, rng):
+    """The least noise at which two copies mostly score under a sure match."""
+
+    def noisy(snr_db):
+        return signature.signature(harmonics.speech(fbank(effects.noise(x, snr_db, rng))[1]))
+
+    for snr_db in np.arange(20, -30, -0.25):
+        scores = [align(noisy(snr_db), noisy(snr_db)).score for _ in range(12)]
+        if np.quantile(scores, 0.75) < Rules().match_score:
+            return snr_db
+    raise AssertionError("no noise makes close calls of this clip")

@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+from collections import Counter
 
 import numpy as np
 import orjson
@@ -15,7 +16,6 @@ from benchmarks.measure import Row, command, cpu_ms, interleaved_ms
 from dejavox import Detector, Query
 from dejavox.audio import effects
 from dejavox.audio.wav import to_wav
-from dejavox.lab import disguises
 from tests.support.speech import CORPUS, probes, query
 
 _WINDOWS = {size: np.hanning(size).astype(np.float32) for size in (2048, 1024)}
@@ -27,7 +27,6 @@ _FORMATS = {
     "Ogg Opus": effects.CODECS["opus"],
     "WebM Opus": ("webm", "libopus", 48_000, 24_000),
     "M4A": ("ipod", "aac", 16_000, 32_000),
-    "AMR": ("amr", "libopencore_amrnb", 8_000, 12_200),
 }
 
 
@@ -106,33 +105,29 @@ def scan(scratch, scale):
 
 
 def floods(scratch, scale):
-    count, rng = int(1_500 * scale), np.random.default_rng(0)
-    x = min(clips.originals()[:40], key=effects.rms)
     kinds = {
-        "genuine": [
-            query(c, speaker=f"c{n % (count // 5)}") for n, c in enumerate(clips.speech(count))
-        ],
-        "one plain campaign": [query(c, speaker="victim") for c in probes(x, count)],
-        "one campaign of close calls": [
-            query(effects.room(x, 0.6, rng, direct_db=-3), speaker="victim") for _ in range(count)
-        ],
-        "one campaign at changing speed": [
-            query(disguises.speed(x, rng, ()), speaker="victim") for _ in range(count)
-        ],
+        name: [query(x, speaker=speaker) for x, speaker in traffic]
+        for name, traffic in clips.floods(int(2_000 * scale)).items()
     }
+    flagged = Counter()
+
+    def counting(name, detector):
+        return lambda each: flagged.update({name: bool(detector.check(each).campaign)})
+
+    checker(Detector())
     detectors = [Detector(state=scratch / f"flood-{n}") for n in range(len(kinds))]
     genuine, *others = interleaved_ms(
-        *((d.check, q) for d, q in zip(detectors, kinds.values(), strict=True))
+        *((counting(name, d), kinds[name]) for d, name in zip(detectors, kinds, strict=True))
     )
     for detector in detectors:
         detector.close()
     for name, each in zip(list(kinds)[1:], others, strict=True):
         yield Row(
-            f"Throughput in a flood of {name}",
+            f"Python API, throughput in a flood of {name}",
             genuine / each,
             "x genuine traffic",
             ">= 0.8",
-            f"{each:.2f} ms",
+            f"{each:.2f} ms; {flagged[name] / len(kinds[name]):.1%} flagged",
         )
 
 

@@ -134,6 +134,27 @@ def worker(scratch, scale):
         yield Row("One worker, a 30 s clip", long_cpu / cpu, "x the CPU of a 3 s clip", "<= 12")
 
 
+def worker_floods(scratch, scale):
+    """Each kind of traffic meets a new deployment, so none finds another's rows."""
+    count, rates = int(6_000 * scale), {}
+    with cluster(scratch) as new:
+        for name, traffic in clips.floods(count).items():
+            deployment = new()
+            produce(
+                deployment, (record(x, f"q{n}", speaker=who) for n, (x, who) in enumerate(traffic))
+            )
+            one, rates[name], cpu = drain(deployment, count)
+            one.stop()
+            if name != "genuine":
+                yield Row(
+                    f"One worker, throughput in a flood of {name}",
+                    rates[name] / rates["genuine"],
+                    "x genuine traffic",
+                    ">= 0.8",
+                    f"{rates[name]:.0f} a second; {cpu:.2f} ms of CPU each",
+                )
+
+
 def _delay(deployment, per_second, scale):
     """From producing a campaign's third query until an independent consumer has its alert."""
     alerts = f"{deployment.name}.alerts"

@@ -94,10 +94,11 @@ class Filler:
 
     def _write(self, table, key, number):
         posting = self.posting(key, KeyKind.FINE)
-        bucket.write(
+        bucket.add(
             table,
             key,
             bucket.Row(number, posting.sighting, posting.frames, posting.sighting.member),
+            [],
         )
         if table.seal(2**22):
             table.commit()

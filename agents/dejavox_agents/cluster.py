@@ -16,13 +16,13 @@ def attach(worker: Worker, folder: Path) -> None:
 
     @worker.agent(topics.postings, stateful=True)
     async def cluster(batches: list[Batch]) -> None:
-        matches: list[Match] = []
+        matches: dict[Match, None] = {}  # Several of a query's keys may find the same one.
         for number, now_ms, message in messages(batches):
             partition = buckets.partitions[number]
             partition.step(now_ms)
             if isinstance(message, Posting):
                 result = stage.cluster(message, partition.table, rules)
-                matches += result.matches
+                matches |= dict.fromkeys(result.matches)
                 if result.evicted:
                     metrics.EVICTIONS.inc(result.evicted)
             else:

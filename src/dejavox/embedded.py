@@ -45,7 +45,7 @@ class Embedded:
         self.tick(now_ms)
         self._queries_since_tick += 1
         results = [cluster(posting, self._table, self._rules) for posting in fingerprint.postings]
-        matches = [match for result in results for match in result.matches]
+        matches = dict.fromkeys(match for result in results for match in result.matches)
         own = {match.new.take: match.new for match in matches}.values()
         stage, inspection = self._campaigns(), fingerprint.inspection
         redelivered = any(result.redelivered for result in results) or any(map(stage.standing, own))

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dejavox.audio import effects
+from dejavox.detect import bucket
 from dejavox.detect.campaign import Campaigns
 from dejavox.detect.cluster import cluster
 from dejavox.detect.rules import Rules
@@ -19,7 +20,7 @@ from dejavox.lab.evasion import splice
 from dejavox.state.memory import MemoryStore
 from dejavox.state.table import Table
 from dejavox_schemas.finding import Activity, Kind, Severity
-from dejavox_schemas.internal import Inspection, Link, Match
+from dejavox_schemas.internal import Inspection, KeyKind, Link, Match
 from tests.support.speech import HOUR, probes, voice
 
 RULES = Rules()
@@ -178,6 +179,22 @@ def test_situation(name):
     speech = [voice(n, 3) for n in range(100, 140)]
     right, result = situations.SITUATIONS[name](speech, press, np.random.default_rng(0))
     assert right, result
+
+
+def test_a_flood_keeps_few_rows_and_still_counts_every_query_and_sees_a_replay(run):
+    copies = probes(X, 80)
+    prints = [press(x, n, speaker="v", accepted=n == 50) for n, x in enumerate(copies)]
+    assert [run(f) for f in prints][10:] == 70 * ["adversarial"]
+    run(press(copies[50], HOUR, speaker="v"))
+    run.stages.finish(1_800_000_000_000)
+    assert run.alerts[-1].count == 81
+
+    table = Table(MemoryStore(), 1)
+    (own,) = zip(
+        *([p for p in f.postings if p.kind is KeyKind.SPEAKER] for f in prints), strict=True
+    )
+    assert sum(cluster(posting, table, RULES).evicted for posting in own) == 0
+    assert [row.number for row in bucket.read(table, own[0].key)] == [79, 78, 50]
 
 
 def test_a_recording_taken_for_a_prompt_still_cannot_probe_one_account():

@@ -42,6 +42,8 @@ class Allowed:
 
     def monitor(self, *senders: tuple[str, str]) -> Entry | None:
         """The entry of the last speaker and source, if each of them is a monitor's."""
+        if not self.entries:
+            return None
         found = [next((e for e in self.entries if e.sent(*sender)), None) for sender in senders]
         return found[-1] if found and all(found) else None
 

@@ -1,6 +1,7 @@
 """A hash bucket: a row for each posting, and which rows a full bucket gives up."""
 
 from collections import Counter
+from operator import attrgetter
 
 import msgspec
 from msgspec import Struct
@@ -10,7 +11,7 @@ from dejavox.state.table import Table
 from dejavox_schemas.internal import KeyKind, Sighting
 
 # Rows in a `default` bucket. The speaker's must outlast genuine queries sent in between.
-_SPEAKER_ROWS = 48
+SPEAKER_ROWS = 48
 HASH_ROWS = 16
 _UNSCORABLE_ROWS = 32
 # Long clips fill the speaker's bucket sooner, so that a query's cost grows only with its length.
@@ -31,6 +32,8 @@ class Row(Struct, array_like=True):
     """It is a close copy, but not an exact one, of an earlier row."""
     refereed: bool = False
     """It cost a FastDTW call."""
+    slot: int = 0
+    """Where it is stored: at its number, or in the place of a row that it pushed out."""
 
 
 _decoder = msgspec.msgpack.Decoder(Row)
@@ -39,22 +42,32 @@ _decoder = msgspec.msgpack.Decoder(Row)
 def read(table: Table, key: bytes) -> list[Row]:
     """Newest first."""
     rows = [_decoder.decode(value) for value in table.rows(key).values()]
-    return sorted(rows, key=lambda row: row.number, reverse=True)
+    return sorted(rows, key=attrgetter("number"), reverse=True)
 
 
 def write(table: Table, key: bytes, row: Row) -> None:
-    table.put(key, row.sighting.member.to_bytes(8), msgspec.msgpack.encode(row))
+    table.put(key, row.slot.to_bytes(8), msgspec.msgpack.encode(row))
 
 
-def evict(table: Table, key: bytes, kind: KeyKind, rows: list[Row], stale_before_ms: int) -> int:
-    """Bring `rows`, newest first, down to the cap. Returns how many were still in the window.
+def add(table: Table, key: bytes, row: Row, gone: list[Row]) -> None:
+    """Overwriting leaves no tombstone, which every later read of a busy bucket would step over."""
+    row.slot = gone[0].slot if gone else row.number
+    write(table, key, row)
+    for other in gone[1:]:
+        table.put(key, other.slot.to_bytes(8), None)
+
+
+def overflow(kind: KeyKind, rows: list[Row], stale_before_ms: int) -> list[Row]:
+    """Which of `rows`, newest first, must go to bring the bucket down to its cap.
 
     Stale rows go first. After that, clusters keep up to half of the bucket, so a flood of strangers
     cannot push a campaign out, and a campaign cannot push out everything else.
     """
+    if len(rows) <= _FEWEST_ROWS:
+        return []
     scored = [row for row in rows if row.frames]
     gone = [row for row in rows if not row.frames][_UNSCORABLE_ROWS:]
-    cap = _SPEAKER_ROWS if kind is KeyKind.SPEAKER else HASH_ROWS
+    cap = SPEAKER_ROWS if kind is KeyKind.SPEAKER else HASH_ROWS
     while len(scored) > cap or (
         len(scored) > _FEWEST_ROWS
         and sum(len(row.frames) for row in scored) > cap * _FRAMES_PER_ROW * FRAME_BYTES
@@ -67,6 +80,4 @@ def evict(table: Table, key: bytes, kind: KeyKind, rows: list[Row], stale_before
         victim = (stale or (linked if len(linked) > len(alone) else alone))[-1]
         scored = [row for row in scored if row is not victim]
         gone.append(victim)
-    for row in gone:
-        table.put(key, row.sighting.member.to_bytes(8), None)
-    return sum(row.sighting.time_ms >= stale_before_ms for row in gone)
+    return gone

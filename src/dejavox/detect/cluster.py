@@ -1,6 +1,6 @@
 """Stage 2: a posting meets the others in its bucket, within the window, and matches come out."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from dejavox.detect import bucket, compare, habits, paper, retries, screen
 from dejavox.detect.bucket import Row
@@ -9,8 +9,7 @@ from dejavox.state.table import Table
 from dejavox_schemas.internal import KeyKind, Link, Match, Posting
 
 
-@dataclass(frozen=True)
-class Clustered:
+class Clustered(Struct, frozen=True):
     matches: list[Match]
     redelivered: bool
     evicted: int
@@ -34,16 +33,18 @@ def cluster(posting: Posting, table: Table, rules: Rules) -> Clustered:
         and abs(other.sighting.time_ms - row.sighting.time_ms) <= rules.window_ms
     ]
 
-    evicted = 0
+    stale_before_ms = sighting.time_ms - rules.window_ms
     if rules.profile == "paper":
-        matches = _as_published(row, others, rules)
+        matches, spare, evicted = _as_published(row, others, rules), list[Row](), list[Row]()
     else:
-        matches = _by_default(row, others, posting.kind, rules)
-        if not stored:
-            stale_before_ms = sighting.time_ms - rules.window_ms
-            evicted = bucket.evict(table, posting.key, posting.kind, [row, *rows], stale_before_ms)
-    bucket.write(table, posting.key, stored or row)
-    return Clustered(matches, stored is not None, evicted)
+        matches, spare = _by_default(row, others, posting.kind, rules)
+        staying = [other for other in rows if other not in spare] if spare else rows
+        evicted = bucket.overflow(posting.kind, [row, *staying], stale_before_ms)
+    if stored:
+        bucket.write(table, posting.key, stored)
+        return Clustered(matches, True, 0)
+    bucket.add(table, posting.key, row, spare + evicted)
+    return Clustered(matches, False, sum(r.sighting.time_ms >= stale_before_ms for r in evicted))
 
 
 def warm_up(rules: Rules) -> None:
@@ -68,12 +69,17 @@ def _as_published(row: Row, others: list[Row], rules: Rules) -> list[Match]:
     return list(joined.values())
 
 
-def _by_default(row: Row, others: list[Row], kind: KeyKind, rules: Rules) -> list[Match]:
+def _by_default(
+    row: Row, others: list[Row], kind: KeyKind, rules: Rules
+) -> tuple[list[Match], list[Row]]:
+    """The matches, and the rows that `row` can stand in for."""
+    spare: list[Row] = []
     if not row.frames:
-        return habits.unscorable(row, others)
+        return habits.unscorable(row, others), spare
     matches, others = retries.settle(row, [other for other in others if other.frames])
     if others:
-        matches += compare.copies(row, others, kind, rules)
+        similar, spare = compare.copies(row, others, kind, rules)
+        matches += similar
     if kind is KeyKind.SPEAKER:
         matches += habits.pairs(row, others)
-    return matches
+    return matches, spare

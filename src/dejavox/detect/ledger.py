@@ -39,8 +39,11 @@ _take = msgspec.msgpack.Decoder(tuple[int, list[int]])
 
 
 class Ledger:
+    """Make one for each step: it remembers what it has decoded, and does not see rows expire."""
+
     def __init__(self, table: Table) -> None:
         self.table = table
+        self._decoded: dict[int, Campaign] = {}
 
     def find(self, *queries: Sighting) -> tuple[list[Campaign], dict[int, list[int]]]:
         """The campaigns that these queries' takes are in, and each take's members there."""
@@ -49,7 +52,7 @@ class Ledger:
         for take in members:
             if stored := self.table.get(_TAKES, take.to_bytes(8)):
                 campaign_id, known = _take.decode(stored)
-                if campaign := campaigns.get(campaign_id) or self.campaign(campaign_id):
+                if campaign := self.campaign(campaign_id):
                     campaigns[campaign.id], members[take] = campaign, known
         return list(campaigns.values()), members
 
@@ -59,22 +62,24 @@ class Ledger:
 
     def campaign(self, campaign_id: int) -> Campaign | None:
         """Follows merges. None once the campaign has closed or expired."""
-        found: Campaign | int = campaign_id
+        found: Campaign | int = self._decoded.get(campaign_id, campaign_id)
         while isinstance(found, int):
             stored = self.table.get(_CAMPAIGNS, found.to_bytes(8))
             if stored is None:
                 return None
             found = _campaign_or_alias.decode(stored)
-        return found
+        return self._decoded.setdefault(found.id, found)
 
     def save(self, campaign: Campaign) -> None:
         slot = campaign.id.to_bytes(8)
+        self._decoded[campaign.id] = campaign
         self.table.put(_CAMPAIGNS, slot, msgspec.msgpack.encode(campaign))
         if campaign.uid:
             self.table.put(_OPEN, slot, self.table.now_ms.to_bytes(8))
 
     def remove(self, campaign: Campaign, merged_into: Campaign | None = None) -> None:
         slot = campaign.id.to_bytes(8)
+        self._decoded.pop(campaign.id, None)
         alias = msgspec.msgpack.encode(merged_into.id) if merged_into else None
         self.table.put(_CAMPAIGNS, slot, alias)
         self.table.put(_EXAMPLES, slot, None)

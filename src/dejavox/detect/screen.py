@@ -6,10 +6,10 @@ stretch of close agreement builds a score. Leaving the diagonal is dear, because
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
+from msgspec import Struct
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -19,12 +19,12 @@ from dejavox.detect.signature import Signature
 
 # Scores are kept in sixteenths.
 _AGREE, _DISAGREE, _MARKED, _STEP = 16, 20, 3, 36 * 16
+_FRAME_BITS = 24
 
 _Words = NDArray[np.int64]
 
 
-@dataclass(frozen=True)
-class Alignment:
+class Alignment(Struct, frozen=True):
     """The best-scoring stretch of two signatures."""
 
     score: float
@@ -35,20 +35,22 @@ class Alignment:
     """The score so far at each step, in sixteenths."""
     agreement: float
     """Along the path, from 1 for equal frames to 0 for unrelated ones."""
+    share: float
+    """Of the old signature's marked bands, how many the path spans."""
 
 
 def screen(new: bytes, olds: Sequence[bytes]) -> list[tuple[float, int, int]]:
     """For each old signature: the best score, and the new and the old frame where it ends."""
-    ends = np.cumsum([len(old) // signature.FRAME_BYTES for old in olds], dtype=np.int64)
-    found = _screen(signature.view(new), signature.view(b"".join(olds)), ends)
+    lengths = np.array([len(old) // signature.FRAME_BYTES for old in olds], np.int64)
+    found = _screen(signature.view(new), signature.view(b"".join(olds)), lengths)
     return [(score / _AGREE, i, j) for score, i, j in found.tolist()]
 
 
 def align(new: bytes, old: bytes) -> Alignment:
     """The same DTW, with its path. Memory is the product of the lengths, so cut long clips."""
-    path, agreement = _align(signature.view(new), signature.view(old))
+    path, agreement, share = _align(signature.view(new), signature.view(old))
     score = float(path[2, -1]) / _AGREE if path.size else 0.0
-    return Alignment(score, path[0], path[1], path[2], agreement)
+    return Alignment(score, path[0], path[1], path[2], agreement, share)
 
 
 def _ctpop(context: Any, word: Any) -> Any:
@@ -72,8 +74,8 @@ def _expand(frames: Signature) -> _Words:
 
 
 @compiled
-def _advance(new: _Words, old: _Words, j: int, before: _Words, after: _Words) -> int:
-    """Score old frame `j` against every new frame. Returns the best of those scores.
+def _advance(new: _Words, old: _Words, j: int, before: _Words, after: _Words) -> tuple[int, int]:
+    """Score old frame `j` against every new frame. Returns the best score, and its first frame.
 
     Each step moves one old frame and one, two or no new frames. So a row depends only on the row
     before it, and the loop vectorises. Frame `i` is at index `i + 2`.
@@ -87,47 +89,46 @@ def _advance(new: _Words, old: _Words, j: int, before: _Words, after: _Words) ->
         disagree = _popcount((signs[i] ^ sign) & both)
         cell = _AGREE * _popcount(both) - (_AGREE + _DISAGREE) * disagree - costs[i] - cost
         out[i] = score = max(0, cell + diagonal[i], max(cell + before[i], level[i]) - _STEP)
-        best = max(best, score)
-    return best
+        best = max(best, (score << _FRAME_BITS) - i)  # Unlike an argmax, this vectorises.
+    frame = -best & (1 << _FRAME_BITS) - 1
+    return (best + frame) >> _FRAME_BITS, frame
 
 
 @compiled
-def _screen(new_frames: Signature, old_frames: Signature, ends: _Words) -> _Words:
+def _screen(new_frames: Signature, old_frames: Signature, lengths: _Words) -> _Words:
     new, old = _expand(new_frames), _expand(old_frames)
-    found = np.zeros((len(ends), 3), np.int64)
+    found = np.zeros((len(lengths), 3), np.int64)
     before, after = np.zeros(len(new_frames) + 2, np.int64), np.zeros(len(new_frames) + 2, np.int64)
     start = 0
-    for which, end in enumerate(ends):
+    for which, end in enumerate(lengths.cumsum()):
         before[:] = 0
         for j in range(start, end):
-            best = _advance(new, old, j, before, after)
+            best, i = _advance(new, old, j, before, after)
             if best > found[which, 0]:
-                found[which, 0], found[which, 1], found[which, 2] = (
-                    best,
-                    after.argmax() - 2,
-                    j - start,
-                )
+                found[which, 0], found[which, 1], found[which, 2] = best, i, j - start
             before, after = after, before
         start = end
     return found
 
 
 @compiled
-def _align(new_frames: Signature, old_frames: Signature) -> tuple[_Words, float]:
+def _align(new_frames: Signature, old_frames: Signature) -> tuple[_Words, float, float]:
     new, old = _expand(new_frames), _expand(old_frames)
     scores = np.zeros((len(old_frames) + 1, len(new_frames) + 2), np.int64)
+    top, i, j = 0, -2, -1
     for row in range(len(old_frames)):
-        _advance(new, old, row, scores[row], scores[row + 1])
-    j, i = divmod(scores.argmax(), scores.shape[1])
-    i, j = i - 2, j - 1
+        best, frame = _advance(new, old, row, scores[row], scores[row + 1])
+        if best > top:
+            top, i, j = best, frame, row
     path = np.empty((3, j + 1), np.int64)
-    net, marked = 0, 0
+    net, marked, spanned = 0, 0, 0
     while scores[j + 1, i + 2] > 0:
         path[0, j], path[1, j], path[2, j] = i, j, scores[j + 1, i + 2]
         both = new[1, i] & old[1, j]
         net += _popcount(both) - 2 * _popcount((new[0, i] ^ old[0, j]) & both)
         marked += _popcount(new[1, i]) + _popcount(old[1, j])
+        spanned += old[2, j]
         if scores[j + 1, i + 2] != scores[j, i + 2] - _STEP:
             i -= 1 + (scores[j, i + 1] < scores[j, i] - _STEP)
         j -= 1
-    return path[:, j + 1 :], 2 * net / max(marked, 1)
+    return path[:, j + 1 :], 2 * net / max(marked, 1), spanned / max(old[2].sum(), 1)

@@ -54,6 +54,6 @@ def unpack(packed: bytes) -> NDArray[np.int8]:
     return ((2 * planes[:, :4] - 1) * planes[:, 4:]).reshape(-1, 64)
 
 
-def marked(packed: bytes, start: int = 0, stop: int | None = None) -> int:
-    """The number of marked bands in those frames."""
-    return 4 * int(np.bitwise_count(view(packed)[start:stop, 4]).sum())
+def marked(packed: bytes) -> int:
+    """The number of marked bands."""
+    return 4 * int(np.bitwise_count(view(packed)[:, 4]).sum())
