@@ -15,7 +15,14 @@ from benchmarks import algorithms, embedded, kafka, store
 _BENCHMARKS = {
     function.__name__: function
     for function in (
-        *(embedded.api, embedded.scan, embedded.floods, embedded.formats, embedded.commands),
+        *(
+            embedded.api,
+            embedded.scan,
+            embedded.floods,
+            embedded.scan_floods,
+            embedded.formats,
+            embedded.commands,
+        ),
         *(algorithms.paper, algorithms.dtw, store.full, store.campaign),
         *(kafka.worker, kafka.worker_floods, kafka.scaling, kafka.memory),
     )

@@ -16,7 +16,7 @@ from benchmarks.measure import Row, command, cpu_ms, interleaved_ms
 from dejavox import Detector, Query
 from dejavox.audio import effects
 from dejavox.audio.wav import to_wav
-from tests.support.speech import CORPUS, probes, query
+from tests.support.speech import CORPUS, probes, query, record
 
 _WINDOWS = {size: np.hanning(size).astype(np.float32) for size in (2048, 1024)}
 _FORMATS = {
@@ -129,6 +129,25 @@ def floods(scratch, scale):
             ">= 0.8",
             f"{each:.2f} ms; {flagged[name] / len(kinds[name]):.1%} flagged",
         )
+
+
+def scan_floods(scratch, scale):
+    path, seconds = scratch / "queries.jsonl", {}
+    path.write_bytes(next(clips.records(1)))
+    start_wall, _ = command("scan", path)
+    for name, traffic in clips.floods(int(6_000 * scale)).items():
+        with path.open("wb") as file:
+            file.writelines(
+                record(x, f"q{n}", speaker=who) + b"\n" for n, (x, who) in enumerate(traffic)
+            )
+        seconds[name] = min(command("scan", path)[0] for _ in range(2)) - start_wall
+        if name != "genuine":
+            yield Row(
+                f"scan, throughput in a flood of {name}",
+                seconds["genuine"] / seconds[name],
+                "x genuine traffic",
+                ">= 0.8",
+            )
 
 
 def formats(scratch, scale):
