@@ -92,7 +92,7 @@ def bare_rate(deployment, count):
         deployment.topic,
         deployment.folder / "bare",
     )
-    with subprocess.Popen([sys.executable, script, *arguments]) as agent:
+    with subprocess.Popen([sys.executable, script, *arguments], stdout=subprocess.DEVNULL) as agent:
         try:
             wait_for(lambda: sum(deployment.ends(output)), "the bare agent's first record")
             started = time.monotonic()
@@ -264,8 +264,8 @@ def memory(scratch, scale):
         yield Row(f"A worker's peak memory with {2 * scale:g} GB waiting", peak, "MiB", "< 1024")
 
         deployment, window_s, readings = new(), 8, []
-        one, values = start(deployment, "--window", f"{window_s}s").ready(), clips.records(4_800)
-        for _ in range(12):
+        one, values = start(deployment, "--window", f"{window_s}s").ready(), clips.records(7_680)
+        for _ in range(20):
             samples = []
             for _ in range(window_s):
                 began = time.monotonic()
@@ -274,7 +274,9 @@ def memory(scratch, scale):
                     samples.append((size_of(one.state), memory_mib(one)))
                 time.sleep(max(1 - (time.monotonic() - began), 0))
             readings.append(np.mean(samples, axis=0))
-        for name, ratio in zip(("Disk", "Memory"), readings[-1] / readings[2], strict=True):
+        # RocksDB's cache and its own logs take the first ten windows to fill.
+        growth = np.mean(readings[-3:], axis=0) / np.mean(readings[10:13], axis=0)
+        for name, ratio in zip(("Disk", "Memory"), growth, strict=True):
             yield Row(
-                f"{name} in the 12th window of steady load", float(ratio), "x in the 3rd", "flat"
+                f"{name} in windows 18 to 20 of steady load", float(ratio), "x in 11 to 13", "flat"
             )
