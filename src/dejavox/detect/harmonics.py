@@ -10,7 +10,7 @@ from dejavox.detect.fbank import Frames
 _REFERENCE_RANK = 8
 _FAINT = 10 ** (-42 / 10)
 _NOISE_QUANTILE = 0.3
-_NOISE_WEIGHT = 16.0
+_NOISE_WEIGHT = 32.0
 # A clip under 0.8 s may have no pause, so its quiet frames are speech and not noise.
 _SHORT_FRAMES = 25
 # Frames this far under the reference are padding, and say nothing about the clip's noise.
@@ -31,7 +31,7 @@ def speech(energies: Frames) -> Frames | None:
     heard = energies[loudness >= reference * _PADDING]
     noise = np.sort(heard.T)[:, int(len(heard) * _NOISE_QUANTILE)]
     weight = _NOISE_WEIGHT * min(1.0, len(heard) / _SHORT_FRAMES) ** 2
-    if _peaked_frames(energies, faint + noise * (2.5 + weight / 4)) < _SPEECH_FRAMES:
+    if _peaked_frames(energies, faint + noise * (2.5 + weight / 8)) < _SPEECH_FRAMES:
         return None
     floored: Frames = energies + (faint + noise * weight)
     return floored

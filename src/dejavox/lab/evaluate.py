@@ -34,7 +34,7 @@ class Size:
     pairs: int
 
 
-FULL, QUICK = Size(20, 102, 5_000, 300), Size(2, 24, 90, 20)
+FULL, QUICK = Size(50, 102, 5_000, 300), Size(2, 24, 90, 20)
 
 
 @dataclass
