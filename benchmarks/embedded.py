@@ -2,7 +2,7 @@
 
 import base64
 import io
-import itertools
+import os
 from collections import Counter
 
 import numpy as np
@@ -164,9 +164,12 @@ def formats(scratch, scale):
 def commands(scratch, scale):
     one = next((CORPUS / "sentences").iterdir())
     cache = {"NUMBA_CACHE_DIR": str(scratch / "numba")}
-    yield Row("scan, start-up with no compile cache", command("scan", one, **cache)[0], "s")
-    for path in itertools.chain((scratch / "numba").rglob("*"), [scratch / "numba"]):
-        path.chmod(0o555)
+    yield Row("scan, start-up with an empty compile cache", command("scan", one, **cache)[0], "s")
+    # Numba reads only a cache that it could write to. This denies it one, even to root.
+    cache = {
+        "NUMBA_CACHE_DIR": os.devnull,
+        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
+    }
     yield Row(
         "scan, start-up with a read-only compile cache", command("scan", one, **cache)[0], "s"
     )

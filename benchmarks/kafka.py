@@ -226,7 +226,7 @@ def _recovery(deployment, first):
 
 
 def scaling(scratch, scale):
-    values, costs = list(clips.records(int(4_800 * scale))), []
+    values, costs = list(clips.records(int(12_000 * scale))), []
     with cluster(scratch) as new:
         for count in (1, 2, 4):
             deployment = new()

@@ -94,12 +94,8 @@ class Filler:
 
     def _write(self, table, key, number):
         posting = self.posting(key, KeyKind.FINE)
-        bucket.add(
-            table,
-            key,
-            bucket.Row(number, posting.sighting, posting.frames, posting.sighting.member),
-            [],
-        )
+        seen = posting.sighting
+        bucket.write(table, key, bucket.Row(number, seen, posting.frames, seen.member, slot=number))
         if table.seal(2**22):
             table.commit()
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dejavox.audio import effects
-from dejavox.detect import bucket
+from dejavox.detect import bucket, close_call
 from dejavox.detect.campaign import Campaigns
 from dejavox.detect.cluster import cluster
 from dejavox.detect.rules import Rules
@@ -195,6 +195,19 @@ def test_a_flood_keeps_few_rows_and_still_counts_every_query_and_sees_a_replay(r
     )
     assert sum(cluster(posting, table, RULES).evicted for posting in own) == 0
     assert [row.number for row in bucket.read(table, own[0].key)] == [79, 78, 50]
+
+
+def test_a_flood_of_close_calls_keeps_to_fastdtws_budget_and_to_few_slots(monkeypatch):
+    calls, rng, table = [], np.random.default_rng(0), Table(MemoryStore(), 1)
+    monkeypatch.setattr(close_call, "keeps_time", lambda *pair: calls.append(pair) or True)
+    rules, matched = Rules(match_score=1e9), 0
+    for n in range(120):
+        copy = effects.noise(X, rng.uniform(-0.5, 0.5), rng)
+        (own,) = (p for p in press(copy, n, speaker="v").postings if p.kind is KeyKind.SPEAKER)
+        matched += bool(cluster(own, table, rules).matches)
+    assert matched > 110
+    assert 1 <= len(calls) <= 6
+    assert max(row.slot for row in bucket.read(table, own.key)) < bucket.SPEAKER_ROWS
 
 
 def test_a_recording_taken_for_a_prompt_still_cannot_probe_one_account():

@@ -1,5 +1,6 @@
 """A hash bucket: a row for each posting, and which rows a full bucket gives up."""
 
+import itertools
 from collections import Counter
 from operator import attrgetter
 
@@ -33,7 +34,7 @@ class Row(Struct, array_like=True):
     refereed: bool = False
     """It cost a FastDTW call."""
     slot: int = 0
-    """Where it is stored: at its number, or in the place of a row that it pushed out."""
+    """Where in the bucket it is stored."""
 
 
 _decoder = msgspec.msgpack.Decoder(Row)
@@ -49,12 +50,13 @@ def write(table: Table, key: bytes, row: Row) -> None:
     table.put(key, row.slot.to_bytes(8), msgspec.msgpack.encode(row))
 
 
-def add(table: Table, key: bytes, row: Row, gone: list[Row]) -> None:
-    """Overwriting leaves no tombstone, which every later read of a busy bucket would step over."""
-    row.slot = gone[0].slot if gone else row.number
-    write(table, key, row)
-    for other in gone[1:]:
+def add(table: Table, key: bytes, row: Row, rows: list[Row], gone: list[Row]) -> None:
+    """Slots are used again, or a busy bucket would fill with tombstones for reads to step over."""
+    taken = {other.slot for other in rows} - {other.slot for other in gone}
+    row.slot = next(slot for slot in itertools.count() if slot not in taken)
+    for other in gone:
         table.put(key, other.slot.to_bytes(8), None)
+    write(table, key, row)
 
 
 def overflow(kind: KeyKind, rows: list[Row], stale_before_ms: int) -> list[Row]:

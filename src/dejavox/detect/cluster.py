@@ -43,7 +43,7 @@ def cluster(posting: Posting, table: Table, rules: Rules) -> Clustered:
     if stored:
         bucket.write(table, posting.key, stored)
         return Clustered(matches, True, 0)
-    bucket.add(table, posting.key, row, spare + evicted)
+    bucket.add(table, posting.key, row, rows, spare + evicted)
     return Clustered(matches, False, sum(r.sighting.time_ms >= stale_before_ms for r in evicted))
 
 

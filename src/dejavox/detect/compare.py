@@ -77,8 +77,8 @@ def copies(
     row.cluster = min(joined, default=row.cluster)
     if not kept:
         return matches, []
-    # A row that a replay finding may yet need is never spare.
-    kin = [o for _, o in close if not (o.repeats or o.sighting.accepted)]
+    # A row stays if a replay finding may yet need it, or if it counts against FastDTW's budget.
+    kin = [o for _, o in close if not (o.repeats or o.sighting.accepted or o.refereed)]
     return matches, sorted(kin, key=lambda other: -other.number)[kept:]
 
 
