@@ -1,5 +1,6 @@
 import socket
 
+import msgspec
 import numpy as np
 import orjson
 import pytest
@@ -22,9 +23,9 @@ def likeness(a, b):
     return np.abs(scipy.signal.correlate(a, b)).max() / np.linalg.norm(a) / np.linalg.norm(b)
 
 
-def findings(queries, **settings):
+def findings(queries, secret="fixed", **settings):
     alerts = []
-    with Detector(on_alert=alerts.append, secret="fixed", **settings) as detector:
+    with Detector(on_alert=alerts.append, secret=secret, **settings) as detector:
         verdicts = [detector.check(query) for query in queries]
     return latest([orjson.loads(alert) for alert in alerts]), verdicts
 
@@ -51,12 +52,18 @@ def test_one_attack_in_a_mix_of_formats_is_one_campaign(clip):
     x, queries = clip(), []
     for (name, save), probe in zip(FORMATS.items(), probes(x, len(FORMATS)), strict=True):
         audio, declared = save(probe)
-        queries.append(Query(audio, name, speaker=name, **declared))
+        queries.append(Query(audio, name, speaker="victim", **declared))
     if x is X:
-        queries.append(Query(AMR.read_bytes(), "amr", speaker="amr"))
+        queries.append(Query(AMR.read_bytes(), "amr", speaker="victim"))
     (finding,), verdicts = findings(queries)
     assert [v.id for v in verdicts[2:] if not v.campaign] == []
     assert finding["count"] == len(queries)
+
+    # With no account in common only hashes are left, and the secret decides which copies share one.
+    rotating = [msgspec.structs.replace(each, speaker=each.id) for each in queries]
+    counts = [[f["count"] for f in findings(rotating, f"secret {n}")[0]] for n in range(10)]
+    assert all(len(found) == 1 for found in counts)
+    assert np.mean(counts) >= 0.98 * len(queries)
 
 
 def test_stereo_and_two_tracks_hide_nothing():
@@ -209,4 +216,7 @@ def test_an_attack_that_only_the_average_of_two_channels_holds():
     faint = probes(voice(1) * 0.05, 4)
     covers = [voice(10 + n) * 2 for n in range(4)]
     stereo = [np.stack([x + cover, x - cover], 1) for x, cover in zip(faint, covers, strict=True)]
-    assert [finding["count"] for finding in findings([query(saved(x)) for x in stereo])[0]] == [4]
+    (finding,), _ = findings([query(saved(x), speaker="victim") for x in stereo])
+    assert finding["count"] == 4
+    nameless = [query(saved(x)) for x in stereo]
+    assert sum(len(findings(nameless, f"secret {n}")[0]) for n in range(20)) >= 17

@@ -51,7 +51,9 @@ def projections(secret: bytes) -> NDArray[np.float32]:
     return np.asarray(ndtri(uniform), np.float32).reshape(shape)
 
 
-def anchors(energies: Frames, matrices: NDArray[np.float32]) -> tuple[list[Anchor], bytes]:
+def anchors(
+    energies: Frames, matrices: NDArray[np.float32], first_frame: int = 0
+) -> tuple[list[Anchor], bytes]:
     """A clip's anchors in time order, and symbols of the whole clip to suffix Ad-LSH with."""
     halved = energies[:, ::2] + energies[:, 1::2]
     z = harmonics.pattern(halved, bands=_ENVELOPE_BANDS, frames=_TREND_FRAMES)
@@ -70,7 +72,9 @@ def anchors(energies: Frames, matrices: NDArray[np.float32]) -> tuple[list[Ancho
             strength >= np.maximum(best_nearby, _WEAKEST * strength.max())
         ).tolist():
             if block - last > _REACH_BLOCKS:
-                found.append(Anchor(family, symbols[block, own].tobytes(), block * _BLOCK))
+                found.append(
+                    Anchor(family, symbols[block, own].tobytes(), first_frame + block * _BLOCK)
+                )
                 last = block
     whole, _, _ = _symbols(blocks.sum(axis=0, keepdims=True), _POOL)
     return sorted(found, key=lambda anchor: anchor.frame), whole[0, first:].tobytes()

@@ -74,7 +74,7 @@ class Fingerprinter:
             anchors=anchor_keys if length > PIECE_FRAMES else b"",
         )
         postings = [Posting(key, kind, sighting, frames) for key, (kind, frames) in filings.items()]
-        if speech is None:
+        if not speech:
             reason = chunks.REASON if chunks.is_chunk(samples) else _NO_SPEECH
             return Fingerprint(query_id, "unscorable", postings, reason), samples
         return Fingerprint(query_id, "scored", postings), samples
@@ -86,7 +86,7 @@ class Fingerprinter:
         self(Query(to_wav(buzz)), Position("warm-up"), 0)
 
     def _file(
-        self, tenant: str, speaker: str, log_fbank: Frames, speech: Frames | None
+        self, tenant: str, speaker: str, log_fbank: Frames, speech: list[Frames]
     ) -> tuple[dict[bytes, tuple[KeyKind, bytes]], bytes]:
         """The frames to file under each key, and a short form of the anchored keys."""
         filings: dict[bytes, tuple[KeyKind, bytes]] = {}
@@ -97,16 +97,20 @@ class Fingerprinter:
             return key
 
         if self._rules.profile == "paper":
-            if speech is not None:
+            if speech:
                 file(KeyKind.AD_LSH, ad_lsh(log_fbank), log_fbank.astype("<f4").tobytes())
             return filings, b""
 
-        whole = b"" if speech is None else signature.signature(speech)
+        whole = b"".join(map(signature.signature, speech))
         if speaker:
             file(KeyKind.SPEAKER, speaker, whole)
-        if speech is None:
+        if not speech:
             return filings, b""
-        found, suffix = anchors.anchors(speech, self._matrices)
+        # Each view has its own anchors, or a strong one would leave a faint one with none.
+        found: list[anchors.Anchor] = []
+        for n, view in enumerate(speech):
+            own, suffix = anchors.anchors(view, self._matrices, first_frame=n * len(view))
+            found += own
         # On its own, Ad-LSH puts most of the people who say one passphrase in one bucket.
         middle = found[len(found) // 2].frame
         file(
@@ -130,11 +134,11 @@ class Fingerprinter:
         )
 
 
-def _features(views: list[Samples]) -> tuple[Samples, Frames, Frames | None, int]:
-    """The last view and its log FBANK, the speech of all views end to end, and one's length."""
+def _features(views: list[Samples]) -> tuple[Samples, Frames, list[Frames], int]:
+    """The last view and its log FBANK, the speech of each view that has any, and one's length."""
     speech = []
     for samples in views:
         log_fbank, telephone = fbank(samples)
         if len(log_fbank) and (found := harmonics.speech(telephone)) is not None:
             speech.append(found)
-    return samples, log_fbank, np.vstack(speech) if speech else None, len(telephone)
+    return samples, log_fbank, speech, len(telephone)
