@@ -16,6 +16,8 @@ from benchmarks.measure import Row, command, cpu_ms, interleaved_ms
 from dejavox import Detector, Query
 from dejavox.audio import effects
 from dejavox.audio.wav import to_wav
+from tests.support import ROOT
+from tests.support.deployment import dejavox
 from tests.support.speech import CORPUS, probes, query, record
 
 _WINDOWS = {size: np.hanning(size).astype(np.float32) for size in (2048, 1024)}
@@ -154,10 +156,13 @@ def formats(scratch, scale):
     speech = list(clips.speech(int(60 * scale) + 10))
     files = {"WAV": [to_wav(x) for x in speech]}
     files |= {name: [effects.encode(x, *codec) for x in speech] for name, codec in _FORMATS.items()}
+    # PyAV has no AMR encoder, so that is one clip over and over.
+    files["AMR"] = len(speech) * [(ROOT / "tests/integration/voice.amr").read_bytes()]
+    checker(Detector())
     wav, *others = interleaved_ms(
         *((Detector().check, list(map(Query, each))) for each in files.values())
     )
-    for name, each in zip(_FORMATS, others, strict=True):
+    for name, each in zip(list(files)[1:], others, strict=True):
         yield Row(f"A query in {name}", each / wav, "x WAV at 16 kHz", detail=f"{each:.2f} ms")
 
 
@@ -183,3 +188,11 @@ def commands(scratch, scale):
         "tune, 1,500 files": ["tune", CORPUS / "digits", *out],
     }.items():
         yield Row(f"dejavox {name}", command(*arguments)[0], "s")
+    queries, alerts = scratch / "queries.jsonl", scratch / "alerts.jsonl"
+    attack = [record(x, f"p{n}") for n, x in enumerate(probes(clips.originals()[0], 20))]
+    for count in (0, int(3_000 * scale)):
+        queries.write_bytes(b"\n".join([*clips.records(count), *attack]))
+        alerts.write_text(found := dejavox("scan", queries).stdout)
+        uid = orjson.loads(found.splitlines()[-1])["finding_info"]["uid"]
+        seconds, _ = command("explain", uid, "--alerts", alerts, "-o", scratch / "page.html")
+        yield Row(f"dejavox explain, among {count + len(attack):,} records", seconds, "s")
