@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.support import ROOT
+from tests.support.alerts import latest
 from tests.support.deployment import environment
 
 
@@ -46,4 +47,4 @@ def test_it_installs_and_detects(venv, deployment, tmp_path, source):
     deployment.start("--partitions", 2, program=[venv / "bin" / "dejavox"]).ready()
     run("dejavox", "send", "-", *deployment.flags, input=queries, check=True)
     deployment.settle()
-    assert deployment.read("alerts")[-1]["severity"] == "Critical"
+    assert [found["severity"] for found in latest(deployment.read("alerts"))] == ["Critical"]

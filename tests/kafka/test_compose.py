@@ -10,6 +10,7 @@ import orjson
 import pytest
 
 from tests.support import ROOT, need
+from tests.support.alerts import latest
 from tests.support.broker import Broker, free_port
 from tests.support.deployment import Deployment, dejavox, environment
 
@@ -53,8 +54,11 @@ def test_its_commands_give_the_demos_finding(services, tmp_path):
         deployment.shared_by(workers)
         deployment.settle()
         shown = dejavox("alerts", "--no-follow", "--broker", broker.address).stdout
+        findings = latest(deployment.read("alerts"))
     finally:
         deployment.close()
         broker.kill()
-    assert "critical" in shown.splitlines()[-1]
+    # Parts of the attack may open findings of their own, which close when they merge.
+    assert [finding["severity"] for finding in findings] == ["Critical"]
+    assert "critical" in shown
     assert "altered copies of one recording" in shown
