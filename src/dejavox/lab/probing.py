@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +14,6 @@ from dejavox.lab import disguises
 from dejavox.lab.attacks import ATTACKS, Attack
 from dejavox.lab.disguises import Disguise
 from dejavox.models import SpeakerModel
-
-Scorer = Callable[[Sequence[Samples]], NDArray[np.float32]]
-
-FAKEBOB_FIRST_STEP = 51
-"""So many of FakeBob's queries are sent before it has seen any score."""
 
 
 @dataclass(frozen=True)
