@@ -1,4 +1,4 @@
-"""The detector against the paper taken literally, and its screen against other DTW libraries."""
+"""The detector against the paper taken literally, and its local DTW against other DTW libraries."""
 
 import itertools
 import math
@@ -14,10 +14,10 @@ from librosa.filters import mel
 from benchmarks import clips
 from benchmarks.measure import Row, cpu_ms, interleaved_ms
 from dejavox import Detector, Query
-from dejavox.detect import harmonics, signature
-from dejavox.detect.adlsh import ad_lsh
-from dejavox.detect.fbank import fbank
-from dejavox.detect.screen import screen
+from dejavox.features import harmonics, signature
+from dejavox.features.adlsh import ad_lsh
+from dejavox.features.fbank import fbank
+from dejavox.matching.local_dtw import peaks
 from tests.support.speech import CORPUS
 
 
@@ -65,21 +65,21 @@ def dtw(scratch, scale):
     ]
     logs = list(itertools.pairwise(log.astype(float) for log, _ in scored))
     signatures = list(itertools.pairwise(signature.signature(speech) for _, speech in scored))
-    screen(signatures[0][0], signatures[0][1:])
+    peaks(signatures[0][0], signatures[0][1:])
     ours, fast, compiled = interleaved_ms(
-        (lambda pair: screen(pair[0], pair[1:]), signatures * 50),
+        (lambda pair: peaks(pair[0], pair[1:]), signatures * 50),
         (lambda pair: fastdtw(*pair, dist=2), logs),
         (lambda pair: dtw_ndim.distance_fast(*pair), logs * 5),
     )
     yield Row(
-        "One screen",
+        "One local DTW",
         fast / ours,
         "x faster than fastdtw",
         ">= 200",
         f"{1000 * ours:.0f} µs against {fast:.1f} ms",
     )
     yield Row(
-        "One screen",
+        "One local DTW",
         compiled / ours,
         "x faster than dtaidistance's C",
         ">= 5",

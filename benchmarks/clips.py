@@ -6,12 +6,12 @@ import itertools
 import numpy as np
 
 from dejavox.audio import RATE, effects
-from dejavox.detect import harmonics, signature
-from dejavox.detect.fbank import fbank
-from dejavox.detect.rules import Rules
-from dejavox.detect.screen import align
+from dejavox.features import harmonics, signature
+from dejavox.features.fbank import fbank
 from dejavox.lab import disguises
 from dejavox.lab.corpus import distinct, read_corpus
+from dejavox.matching.local_dtw import align
+from dejavox.rules import Rules
 from tests.support.speech import CORPUS, probes, record
 
 LENGTH = 3 * RATE

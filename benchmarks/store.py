@@ -10,12 +10,14 @@ import numpy as np
 
 from benchmarks import clips
 from benchmarks.measure import Row, cpu_ms, interleaved_ms
+from dejavox import thresholds
 from dejavox.audio.wav import to_wav
-from dejavox.detect import bucket, hashing
-from dejavox.detect.cluster import cluster
-from dejavox.detect.rules import Rules
-from dejavox.embedded import Embedded
-from dejavox.lab.bench import Press
+from dejavox.lab.bench import LabFingerprinter
+from dejavox.rules import Rules
+from dejavox.runtime.embedded import Embedded
+from dejavox.stages import hashing
+from dejavox.stages.cluster import bucket
+from dejavox.stages.cluster.stage import ClusterStage
 from dejavox.state.rocks import RocksStore
 from dejavox.state.table import GROUP_BYTES, Table
 from dejavox_schemas.internal import KeyKind, Posting
@@ -29,11 +31,11 @@ _HASHED = (KeyKind.AD_LSH, KeyKind.COARSE, KeyKind.FINE)
 class Skew:
     """How often real queries land on each key, measured on a sample of distinct ones."""
 
-    def __init__(self, prints):
-        postings = [posting for fingerprint in prints for posting in fingerprint.postings]
-        self.queries, self.counts = len(prints), Counter((p.kind, p.key) for p in postings)
+    def __init__(self, fingerprints):
+        postings = [posting for fingerprint in fingerprints for posting in fingerprint.postings]
+        self.queries, self.counts = len(fingerprints), Counter((p.kind, p.key) for p in postings)
         self.per_query = {
-            kind: sum(p.kind is kind for p in postings) / len(prints) for kind in _HASHED
+            kind: sum(p.kind is kind for p in postings) / len(fingerprints) for kind in _HASHED
         }
         self._mean = {
             kind: sum(n * (n - 1) for (k, _), n in self.counts.items() if k is kind)
@@ -49,20 +51,22 @@ class Skew:
 
 
 class Filler:
-    """Strangers' postings, with real signatures that match none of the measured queries."""
+    """Other people's postings, with real signatures that match none of the measured queries."""
 
-    def __init__(self, press):
-        prints = (press(x, speaker="filler", source="192.0.2.1") for x in clips.originals("tune"))
-        self._real = [f.postings[0] for f in prints if f.outcome == "scored"]
-        self._numbers = itertools.count()
+    def __init__(self, fingerprinter):
+        fingerprints = (
+            fingerprinter(x, speaker="filler", source="192.0.2.1") for x in clips.originals("tune")
+        )
+        self._real = [f.postings[0] for f in fingerprints if f.outcome == "scored"]
+        self._numbers, self._written = itertools.count(), 0
 
     def posting(self, key, kind):
         n = next(self._numbers)
-        model, member = self._real[n % len(self._real)], n * 0x9E3779B97F4A7C15 % 2**64
-        seen = msgspec.structs.replace(
-            model.sighting, member=member, take=member, digest=member, id=f"filler-{n}"
+        model, number = self._real[n % len(self._real)], n * 0x9E3779B97F4A7C15 % 2**64
+        query = msgspec.structs.replace(
+            model.query, query_hash=number, attempt_id=number, audio_hash=number, id=f"filler-{n}"
         )
-        return Posting(key, kind, seen, model.frames)
+        return Posting(key, kind, query, model.features)
 
     def fill(self, store, queries, skew, visited, rng):
         """`visited` are the postings to come. Their buckets get their share, up to the cap."""
@@ -72,7 +76,7 @@ class Filler:
                 sizes[posting.key] = 5
             else:
                 sizes[posting.key] = min(
-                    rng.poisson(skew.rate(posting) * queries), bucket.HASH_ROWS
+                    rng.poisson(skew.rate(posting) * queries), thresholds.HASH_BUCKET_ROWS
                 )
         # Every other row is kept, as if no bucket were capped: the largest store that there can be.
         rest = max(int(queries * (1 + sum(skew.per_query.values()))) - sum(sizes.values()), 0)
@@ -89,15 +93,17 @@ class Filler:
             self._write(table, key, number)
         for key, number in others:
             self._write(table, key, number)
-        if table.seal():
-            table.commit()
+        table.commit_all()
 
     def _write(self, table, key, number):
         posting = self.posting(key, KeyKind.FINE)
-        seen = posting.sighting
-        bucket.write(table, key, bucket.Row(number, seen, posting.frames, seen.member, slot=number))
-        if table.seal(2**22):
-            table.commit()
+        self._written += 1
+        query = posting.query
+        bucket.write(
+            table, key, bucket.Row(number, query, posting.features, query.query_hash, slot=number)
+        )
+        if self._written % 4_096 == 0:
+            table.commit_all()
 
 
 def size_of(folder):
@@ -105,8 +111,8 @@ def size_of(folder):
 
 
 def full(scratch, scale):
-    press, rng = Press(_RULES, 0), np.random.default_rng(0)
-    sample = [press(x) for x in clips.speech(int(11_000 * scale))]
+    fingerprinter, rng = LabFingerprinter(_RULES, 0), np.random.default_rng(0)
+    sample = [fingerprinter(x) for x in clips.speech(int(11_000 * scale))]
     load = Counter(int.from_bytes(p.key) % 12 for f in sample for p in f.postings)
     load.update(int.from_bytes(hashing.digest(n // 5)) % 12 for n in range(len(sample)))
     yield Row(
@@ -117,16 +123,19 @@ def full(scratch, scale):
         f"{len(sample)} queries",
     )
 
-    skew, filler, speech = Skew(sample), Filler(press), clips.originals()
+    skew, filler, speech = Skew(sample), Filler(fingerprinter), clips.originals()
     timed = [
         (to_wav(x), f"customer-{n}")
         for n, x in enumerate(clips.speech(int(1_000 * scale), skip=len(speech)))
     ]
     attacks = [
-        [press(copy, speaker=f"victim-{a}-{n * (a % 2)}") for n, copy in enumerate(probes(x, 5, a))]
+        [
+            fingerprinter(copy, speaker=f"victim-{a}-{n * (a % 2)}")
+            for n, copy in enumerate(probes(x, 5, a))
+        ]
         for a, x in enumerate(speech[: int(120 * scale)])
     ]
-    visited = [p for wav, who in timed for p in press(wav, speaker=who).postings]
+    visited = [p for wav, who in timed for p in fingerprinter(wav, speaker=who).postings]
     visited += [p for attack in attacks for f in attack for p in f.postings]
     runs, stores = [], []
     for queries in (10_000, int(1_000_000 * scale)):
@@ -134,11 +143,11 @@ def full(scratch, scale):
         filler.fill(stores[-1], queries, skew, visited, rng)
         stores[-1].close()
         stores[-1] = RocksStore(scratch / f"store-{queries}")
-        runs.append(Embedded(_RULES, lambda finding: None, stores[-1]))
+        runs.append(Embedded(_RULES, lambda: _NOW_MS, stores[-1]))
     while cpu_ms(time.sleep, [1]) > 50:  # Until RocksDB's threads have finished compacting.
         pass
     small, large = interleaved_ms(
-        *((lambda q, run=run: run.check(press(q[0], speaker=q[1]), _NOW_MS), timed) for run in runs)
+        *((lambda q, run=run: run.check(fingerprinter(q[0], speaker=q[1])), timed) for run in runs)
     )
     yield Row(
         f"A query with {queries:,} stored",
@@ -176,29 +185,35 @@ def _slow_attack(attack, run, store, skew, filler, rng):
     table = Table(store, _RULES.keep_ms)
     table.now_ms = _NOW_MS
     for fingerprint in attack:
-        if run.check(fingerprint, _NOW_MS).campaign:
+        if run.check(fingerprint).campaign:
             return True
         for posting in hashed.values():
             for _ in range(rng.poisson(skew.rate(posting) * 40_000)):
-                cluster(filler.posting(posting.key, posting.kind), table, _RULES)
-        if table.seal():
-            table.commit()
+                ClusterStage(table, _RULES).process(
+                    filler.posting(posting.key, posting.kind), _NOW_MS
+                )
+        table.commit_all()
     return False
 
 
 def campaign(scratch, scale):
     """Fifty real probes, sent over and over under new identities to save fingerprinting."""
-    press, count, alerts = Press(_RULES, 0), int(100_000 * scale), []
-    prints = [press(x, speaker="victim") for x in probes(clips.originals()[0], 50)]
+    fingerprinter, count, alerts = LabFingerprinter(_RULES, 0), int(100_000 * scale), []
+    fingerprints = [fingerprinter(x, speaker="victim") for x in probes(clips.originals()[0], 50)]
     store = RocksStore(scratch / "campaign")
-    run = Embedded(_RULES, alerts.append, store)
+    run = Embedded(_RULES, lambda: _NOW_MS, store)
     for n in range(count):
-        model, member = prints[n % 50], hashing.number(n)
-        seen = msgspec.structs.replace(
-            model.postings[0].sighting, member=member, take=member, digest=member, id=f"q{n}"
+        model, number = fingerprints[n % 50], hashing.number(n)
+        query = msgspec.structs.replace(
+            model.postings[0].query,
+            query_hash=number,
+            attempt_id=number,
+            audio_hash=number,
+            id=f"q{n}",
         )
-        postings = [msgspec.structs.replace(p, sighting=seen) for p in model.postings]
-        run.check(msgspec.structs.replace(model, postings=postings), _NOW_MS)
+        postings = [msgspec.structs.replace(p, query=query) for p in model.postings]
+        run.check(msgspec.structs.replace(model, postings=postings))
+        run.deliver(alerts.append)
     store.purge(_NOW_MS + 1, every_ms=0)
     store.close()
     yield Row(

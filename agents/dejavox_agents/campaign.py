@@ -1,60 +1,44 @@
-"""Joins matches into campaigns, and publishes findings and verdicts."""
+"""Joins matches into campaigns, and publishes findings, verdicts and the heartbeat."""
 
 import asyncio
 from pathlib import Path
 
-from dejavox.alerts import Formatter
+from faust.types import StreamT
+
 from dejavox.alerts.heartbeat import Heartbeat
-from dejavox.alerts.terms import json_line
-from dejavox.allowlist import AllowList
-from dejavox.detect.campaign import Campaigns, Published
-from dejavox.detect.ledger import Ledger
-from dejavox_schemas.internal import Inspection, Match, Tick
-from dejavox_streams import metrics
-from dejavox_streams.delivery import Batch
-from dejavox_streams.records import messages
+from dejavox.runtime.topology import Stream
+from dejavox.stages.outputs import Output
+from dejavox_schemas.internal import Tick
+from dejavox_streams import metrics, records
+from dejavox_streams.inputs import Waiting
 from dejavox_streams.worker import Worker
 
 
-def attach(worker: Worker, folder: Path, formatter: Formatter, allow_list: AllowList) -> None:
-    topics, rules = worker.topics, worker.settings.rules
-    campaigns = worker.table(topics.campaigns, folder)
-    heartbeat = Heartbeat(worker.settings)
+def attach(worker: Worker, folder: Path) -> None:
+    campaigns = worker.table(worker.topics.campaigns, folder)
+    heartbeat, allow_list = Heartbeat(worker.settings), worker.topology.allow_list
 
-    @worker.agent(topics.matches, stateful=True)
-    async def campaign(batches: list[Batch]) -> None:
-        out = Published()
-        for number, now_ms, message in messages(batches):
-            partition = campaigns.partitions[number]
-            partition.step(now_ms)
-            stage = Campaigns(partition.table, rules, allow_list.entries, out)
-            if isinstance(message, Match):
-                stage.join(message)
-            elif isinstance(message, Inspection):
-                stage.inspect(message)
-            elif isinstance(message, Tick):
-                stage.close()
-                partition.expire(now_ms)
-                if number == 0:
-                    out.findings += heartbeat.beat(message, now_ms)
-        await publish(out)
+    @worker.app.agent(worker.input(worker.topics.matches, stage="campaign"))
+    async def campaign(stream: StreamT[Waiting]) -> None:
+        async for waiting in stream:
+            with waiting.take() as batches:
+                outputs: list[Output] = []
+                want_a_tick: set[int] = set()
+                for number, messages, time_ms in records.messages(batches):
+                    results = campaigns.partition(number).process(Stream.MATCHES, messages, time_ms)
+                    outputs += results
+                    if Tick() in results:
+                        want_a_tick.add(number)
+                    if number == 0 and isinstance(messages[0], Tick):
+                        outputs += heartbeat.beat(messages[0], time_ms)
+                await worker.send(outputs)
+                await worker.send_ticks(Stream.MATCHES, want_a_tick)
 
-    async def publish(out: Published) -> None:
-        for finding in out.findings:
-            await worker.outbox.send(topics.alerts, formatter(finding), key=finding.uid.encode())
-            metrics.ALERTS.labels(finding.kind.value, finding.severity.name.lower()).inc()
-        for verdict in out.flagged:
-            key = (verdict.campaign or "").encode()
-            await worker.outbox.send(topics.flagged, json_line(verdict), key=key)
-            metrics.FLAGGED.labels(verdict.verdict).inc()
-        for name in out.allowed:
-            metrics.ALLOWED.labels(name).inc()
-
-    @worker.timer
+    @worker.on_tick
     async def tick() -> None:
+        partitions = campaigns.partitions.values()
+        metrics.OPEN_FINDINGS.set(sum(each.campaigns.open_findings for each in partitions))
         await asyncio.to_thread(allow_list.refresh)
         for entry in allow_list.entries:
-            metrics.ALLOWED.labels(entry.name)  # So that an unused entry shows, at zero.
-        partitions = campaigns.partitions.values()
-        metrics.OPEN_FINDINGS.set(sum(len(Ledger(p.table).open_since()) for p in partitions))
-        await worker.route(topics.matches, ((n, Tick()) for n in worker.owned(topics.matches)))
+            metrics.ALLOWED.labels(entry.name)  # An entry that is never used shows, at zero.
+        await worker.send_ticks(Stream.MATCHES)

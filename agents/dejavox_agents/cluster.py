@@ -1,36 +1,29 @@
-"""The windowed agent: keeps hash buckets in RocksDB, and clusters each posting by DTW."""
+"""The windowed agent: keeps buckets in RocksDB, and compares each posting with its bucket."""
 
 from pathlib import Path
 
-from dejavox.detect import cluster as stage
-from dejavox_schemas.internal import Match, Posting, Tick
-from dejavox_streams import metrics
-from dejavox_streams.delivery import Batch
-from dejavox_streams.records import messages
+from faust.types import StreamT
+
+from dejavox.runtime.topology import Stream
+from dejavox.stages.outputs import Output
+from dejavox_streams import records
+from dejavox_streams.inputs import Waiting
 from dejavox_streams.worker import Worker
 
 
 def attach(worker: Worker, folder: Path) -> None:
-    topics, rules = worker.topics, worker.settings.rules
-    buckets = worker.table(topics.buckets, folder)
+    buckets = worker.table(worker.topics.buckets, folder)
 
-    @worker.agent(topics.postings, stateful=True)
-    async def cluster(batches: list[Batch]) -> None:
-        matches: dict[Match, None] = {}  # Several of a query's keys may find the same one.
-        for number, now_ms, message in messages(batches):
-            partition = buckets.partitions[number]
-            partition.step(now_ms)
-            if isinstance(message, Posting):
-                result = stage.cluster(message, partition.table, rules)
-                matches |= dict.fromkeys(result.matches)
-                if result.evicted:
-                    metrics.EVICTIONS.inc(result.evicted)
-            else:
-                partition.expire(now_ms)
-        await worker.route(
-            topics.matches, ((worker.partition_of(m.new.tenant), m) for m in matches)
-        )
+    @worker.app.agent(worker.input(worker.topics.postings, stage="cluster"))
+    async def cluster(stream: StreamT[Waiting]) -> None:
+        async for waiting in stream:
+            with waiting.take() as batches:
+                outputs: list[Output] = []
+                for number, postings, time_ms in records.messages(batches):
+                    outputs += buckets.partition(number).process(Stream.POSTINGS, postings, time_ms)
+                await worker.send(outputs)
 
-    @worker.timer
+    @worker.on_tick
     async def tick() -> None:
-        await worker.route(topics.postings, ((n, Tick()) for n in worker.owned(topics.postings)))
+        """A tick that comes back through Kafka shows that an idle worker is not stuck."""
+        await worker.send_ticks(Stream.POSTINGS)

@@ -4,43 +4,42 @@ import asyncio
 import logging
 from collections import Counter
 
+from faust.types import StreamT
+
 from dejavox.ingest import chunks
-from dejavox.intake import Intake
-from dejavox_schemas.internal import Posting, Tick
-from dejavox_streams import metrics
-from dejavox_streams.delivery import Batch
-from dejavox_streams.records import dead_letter, queries
+from dejavox.runtime.decoder_process import DecoderProcess
+from dejavox.runtime.topology import Stream, after_fingerprint
+from dejavox_schemas.internal import Tick
+from dejavox_streams import metrics, records
+from dejavox_streams.inputs import Waiting
 from dejavox_streams.worker import Worker
 
+log = logging.getLogger("dejavox")
 
-def attach(worker: Worker, intake: Intake) -> None:
-    topics, partitions = worker.topics, worker.deployment.partitions
+
+def attach(worker: Worker, decoder: DecoderProcess) -> None:
     since_tick: Counter[str] = Counter()
-    watch = chunks.ChunkWatch()
+    chunk_watch = chunks.ChunkWatch()
 
-    @worker.agent(topics.queries)
-    async def fingerprint(batches: list[Batch]) -> None:
-        records = queries(batches)
-        metrics.RECORDS.labels("tombstone").inc(sum(len(b.records) for b in batches) - len(records))
-        results = await asyncio.to_thread(intake, records) if records else []
-        postings: list[Posting] = []
-        for record, result in zip(records, results, strict=True):
-            metrics.RECORDS.labels(result.outcome).inc()
-            since_tick[result.outcome] += 1
-            postings += result.postings
-            if result.outcome != "filtered" and watch.began(result.reason):
-                logging.getLogger("dejavox").warning(chunks.ADVICE)
-            if result.outcome == "rejected":
-                letter = dead_letter(record.position, result.reason)
-                await worker.outbox.send(topics.dead_letters, letter)
-        await worker.route(
-            topics.postings, ((int.from_bytes(p.key) % partitions, p) for p in postings)
-        )
+    @worker.app.agent(worker.input(worker.topics.queries, stage="fingerprint"))
+    async def fingerprint(stream: StreamT[Waiting]) -> None:
+        async for waiting in stream:
+            with waiting.take() as batches:
+                queries = records.queries(batches)
+                tombstones = sum(len(batch.records) for batch in batches) - len(queries)
+                metrics.RECORDS.labels("tombstone").inc(tombstones)
+                fingerprints = await asyncio.to_thread(decoder, queries) if queries else []
+                for each in fingerprints:
+                    metrics.RECORDS.labels(each.outcome).inc()
+                    since_tick[each.outcome] += 1
+                    if each.outcome != "filtered" and chunk_watch.began(each.reason):
+                        log.warning(chunks.ADVICE)
+                await worker.send([out for each in fingerprints for out in after_fingerprint(each)])
 
-    @worker.timer
-    async def report() -> None:
-        """For the heartbeat, which the campaign agent's first partition sends."""
+    @worker.on_tick
+    async def report_counts() -> None:
+        """They are for the heartbeat, which the campaign agent's first partition sends."""
         if since_tick and worker.settings.heartbeat:
             tick = Tick(checked=since_tick["scored"], rejected=since_tick["rejected"])
             since_tick.clear()
-            await worker.route(topics.matches, [(0, tick)])
+            await worker.send_ticks(Stream.MATCHES, [0], tick)

@@ -7,14 +7,15 @@ import sys
 from contextlib import closing
 
 from dejavox.alerts import Formatter
-from dejavox.allowlist import AllowList
-from dejavox.deployment import Deployment
-from dejavox.detect.cluster import warm_up
-from dejavox.intake import Intake
+from dejavox.runtime.allowlist import AllowList
+from dejavox.runtime.decoder_process import DecoderProcess
+from dejavox.runtime.topology import Topology
 from dejavox.settings import Settings
-from dejavox_agents import campaign, cluster, distortion, fingerprint
+from dejavox.stages.cluster.stage import warm_up
+from dejavox.state.deployment import Deployment
+from dejavox_agents import campaign, cluster, fingerprint, oneshot
 from dejavox_streams import startup
-from dejavox_streams.delivery import abandon, leave_within
+from dejavox_streams.exits import exit_or_restart, exit_within
 from dejavox_streams.health import Health
 from dejavox_streams.worker import Worker
 
@@ -33,57 +34,58 @@ async def serve(settings: Settings) -> None:
     def on_signal() -> None:
         stop.set()
         # A worker that has never been ready has nothing to finish.
-        leave_within(_STOP_WITHIN_S if health.has_been_ready else 0)
+        exit_within(_STOP_WITHIN_S if health.has_been_ready else 0)
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     deployment, secret = await startup.join_deployment(settings, health)
+    topology = Topology(
+        settings.rules, allow_list, deployment.partitions, deployment.campaign_partitions
+    )
     groups = []
     if settings.role != "distortion":
-        groups.append(_probing(settings, deployment, secret, allow_list, health, stop))
+        groups.append(_run_probing(settings, deployment, topology, secret, health, stop))
     if settings.role != "probing" and settings.model:
         # Beside the probing agents, a slow model must not make the process look unwell.
-        own = health if settings.role == "distortion" else Health()
-        groups.append(_distortion(settings, deployment, secret, own, stop))
+        own_health = health if settings.role == "distortion" else Health()
+        groups.append(_run_one_shot(settings, topology, secret, own_health, stop))
     try:
         await asyncio.gather(*groups)
     except Exception as error:
-        abandon(error)
+        exit_or_restart(error)
     log.info("Stopped.")
 
 
-async def _probing(
+async def _run_probing(
     settings: Settings,
     deployment: Deployment,
+    topology: Topology,
     secret: bytes,
-    allow_list: AllowList,
     health: Health,
     stop: asyncio.Event,
 ) -> None:
     with (
         closing(startup.claim_folder(settings, deployment)) as folder,
-        closing(Intake(settings, secret, inspect=False)) as intake,
+        closing(DecoderProcess(settings, secret)) as decoder,
     ):
         log.info(
             "Profile %s, window %s, state in %s.", settings.profile, settings.window, folder.path
         )
         await asyncio.to_thread(warm_up, settings.rules)
-        await asyncio.to_thread(intake.wait_until_ready)
-        worker = Worker(settings.name, settings, deployment, health)
-        fingerprint.attach(worker, intake)
+        await asyncio.to_thread(decoder.wait_until_ready)
+        worker = Worker(settings.name, settings, topology, Formatter(settings, secret), health)
+        fingerprint.attach(worker, decoder)
         cluster.attach(worker, folder.private("buckets"))
-        campaign.attach(
-            worker, folder.private("campaigns"), Formatter(settings, secret), allow_list
-        )
+        campaign.attach(worker, folder.private("campaigns"))
         await worker.run(stop)
 
 
-async def _distortion(
-    settings: Settings, deployment: Deployment, secret: bytes, health: Health, stop: asyncio.Event
+async def _run_one_shot(
+    settings: Settings, topology: Topology, secret: bytes, health: Health, stop: asyncio.Event
 ) -> None:
-    with closing(Intake(settings, secret, inspect=True)) as intake:
-        await asyncio.to_thread(intake.wait_until_ready)
-        group = f"{settings.name}.distortion"
-        worker = Worker(group, settings, deployment, health, batch_records=distortion.BATCH_RECORDS)
-        distortion.attach(worker, intake)
+    with closing(DecoderProcess(settings, secret, one_shot=True)) as decoder:
+        await asyncio.to_thread(decoder.wait_until_ready)
+        group, formatter = f"{settings.name}.distortion", Formatter(settings, secret)
+        worker = Worker(group, settings, topology, formatter, health, oneshot.BATCH_RECORDS)
+        oneshot.attach(worker, decoder)
         await worker.run(stop)

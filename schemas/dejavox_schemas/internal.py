@@ -35,15 +35,15 @@ class Position(Struct, frozen=True, array_like=True):
         return cls(found[1], int(found[2]) if found[2] else None, int(found[3]))
 
 
-class Sighting(Struct, frozen=True, array_like=True):
+class QueryInfo(Struct, frozen=True, array_like=True):
     """A query without its audio. The three hashes are 64 bits, salted by the secret."""
 
-    member: int
+    query_hash: int
     """Identifies the query: the same when it is redelivered, and at no other time."""
-    take: int
-    """What a campaign counts: a query and its retries are one take."""
-    digest: int
-    """Identifies the decoded audio."""
+    attempt_id: int
+    """Shared by the queries in which one account, or one call, sends the same audio."""
+    audio_hash: int
+    """Identifies the decoded samples."""
     time_ms: int
     id: str
     tenant: str
@@ -52,15 +52,16 @@ class Sighting(Struct, frozen=True, array_like=True):
     call: str
     accepted: bool | None
     position: Position
-    blocks: bytes = b""
+    block_hashes: bytes = b""
     """Within a call, a hash of each quarter second, which shows one buffer growing into another."""
-    length: int = 0
-    """The clip's duration in frames."""
-    anchors: bytes = b""
+    frame_count: int = 0
+    """The clip's duration, in FBANK frames."""
+    anchor_keys: bytes = b""
     """For a clip longer than a posting holds, four bytes of each anchored key, in time order."""
 
     @property
     def order(self) -> tuple[int, int]:
+        """Sorts queries by time, and by offset where their times are equal."""
         return self.time_ms, self.position.offset
 
 
@@ -72,32 +73,39 @@ class KeyKind(IntEnum):
 
 
 class Posting(Struct, frozen=True, array_like=True, tag=0):
-    """A query filed under one key, with the frames that it is compared by."""
+    """A query filed under one key, as in an inverted index. A key's postings are its bucket."""
 
     key: bytes
     kind: KeyKind
-    sighting: Sighting
-    frames: bytes
-    """A signature in `default`, log FBANK in `paper`. Empty for an unscorable query."""
+    query: QueryInfo
+    features: bytes
+    """A signature in `default`, and float log FBANK in `paper`. Empty for an unscorable query."""
 
 
 class Link(IntEnum):
+    """Why two queries belong together."""
+
     SIMILAR = 0
+    """One is an altered copy of the other."""
     RETRY = 1
+    """A client sent the same audio again, or a longer buffer of it, as part of one attempt."""
     REPLAY = 2
+    """The same audio was sent again, and no query seen so far makes that a retry."""
     PAIRED = 3
+    """Each is half of a different near-identical pair, at one account."""
     UNSCORABLE = 4
+    """Both are among many queries with no speech, at one account."""
 
 
 class Match(Struct, frozen=True, array_like=True, tag=1):
-    """Two queries that belong together, and why."""
+    """Two queries that belong together. `new` is the one that reached their bucket later."""
 
     link: Link
-    new: Sighting
-    old: Sighting
-    new_frames: bytes = b""
-    old_frames: bytes = b""
-    """In `default`, the signatures of similar queries, so that a shared prompt can be told."""
+    new: QueryInfo
+    old: QueryInfo
+    new_signature: bytes = b""
+    old_signature: bytes = b""
+    """In `default`, what matched, so that the campaign stage can tell a prompt from an attack."""
 
 
 class Tick(Struct, frozen=True, array_like=True, tag=2):
@@ -108,10 +116,10 @@ class Tick(Struct, frozen=True, array_like=True, tag=2):
     """Queries at the sender since its last tick, for the heartbeat."""
 
 
-class Inspection(Struct, frozen=True, array_like=True, tag=3):
-    """FraudWhistler's answer on one query."""
+class OneShotResult(Struct, frozen=True, array_like=True, tag=3):
+    """The one-shot check's answer on one query."""
 
-    sighting: Sighting
+    query: QueryInfo
     outcome: Literal["passed", "flagged", "unknown speaker", "unchecked"]
     reason: str
     false_flag_rate: float
@@ -128,13 +136,19 @@ class Fingerprint(Struct, frozen=True):
     """What the first stage makes of one record."""
 
     id: str
+    position: Position
     outcome: Literal["scored", "unscorable", "rejected", "filtered"]
-    postings: list[Posting]
+    postings: list[Posting] = []
     reason: str | None = None
-    inspection: Inspection | None = None
+    one_shot: OneShotResult | None = None
+
+    @property
+    def query(self) -> QueryInfo | None:
+        """None if the record was filed under no key."""
+        return self.postings[0].query if self.postings else None
 
 
-Message = Posting | Match | Tick | Inspection
+Message = Posting | Match | Tick | OneShotResult
 
 _decoder = msgspec.msgpack.Decoder(list[Message])
 

@@ -6,14 +6,14 @@ from dejavox.errors import DejavoxError
 from dejavox_schemas.public import Query, Verdict
 
 if TYPE_CHECKING:
-    from dejavox.detector import Detector
+    from dejavox.runtime.detector import Detector
 else:
 
     def __getattr__(name: str) -> object:
         """Load the signal processing only when it is asked for: most commands do without it."""
         if name != "Detector":
             raise AttributeError(f"module 'dejavox' has no attribute {name!r}")
-        from dejavox.detector import Detector
+        from dejavox.runtime.detector import Detector
 
         return Detector
 

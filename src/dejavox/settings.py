@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 import msgspec
 from msgspec import Meta, Struct, field
 
-from dejavox.detect.rules import Profile, Rules
 from dejavox.errors import DejavoxError
+from dejavox.rules import Profile, Rules
 from dejavox_schemas.public import Query
 
 _UNITS_MS = {"s": 1_000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
@@ -31,7 +31,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     window: Annotated[str | float, _about("How far apart matches may be: 90s, 30m, 24h")] = "24h"
     secret: Annotated[str | None, _about("Salts the hashes; else one is made", secret=True)] = None
     state: Annotated[str | None, _about("The folder for RocksDB")] = None
-    match_score: Annotated[float, _about("The screen score of a match", gt=0)] = Rules.match_score
+    match_score: Annotated[float, _about("The local DTW score of a match", gt=0)] = (
+        Rules.match_score
+    )
     close_score: Annotated[float, _about("The lowest score of a close call", gt=0)] = (
         Rules.close_score
     )

@@ -1,1 +1,1 @@
-"""Kafka: the connection, the topics, and the Faust worker with its delivery guarantees."""
+"""Kafka and Faust: the worker, its checkpoint, topics and rights, and health."""

@@ -10,6 +10,7 @@ from typing import Any
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaConnectionError, KafkaError
+from typing_extensions import override
 
 from dejavox import limits
 from dejavox.errors import DejavoxError
@@ -141,6 +142,7 @@ class _Causes(logging.Handler):
 
     cause: BaseException | None = None
 
+    @override
     def emit(self, record: logging.LogRecord) -> None:
         if isinstance(record.args, tuple) and record.args:
             last = record.args[-1]

@@ -7,6 +7,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import prometheus_client
+from typing_extensions import override
 
 from dejavox.errors import DejavoxError
 from dejavox_streams import metrics
@@ -52,6 +53,7 @@ class Health:
                 self.end_headers()
                 self.wfile.write(body)
 
+            @override
             def log_message(self, format: str, *args: object) -> None:
                 pass
 

@@ -1,14 +1,19 @@
 """Prometheus metrics. No label holds an account, a source, or any other text from a record."""
 
 import os
+from collections.abc import Iterable
 
 from prometheus_client import Counter, Gauge, Histogram
+
+from dejavox.stages.outputs import Evicted, Output, Spared
+from dejavox_schemas.finding import Finding
+from dejavox_schemas.public import Verdict
 
 RECORDS = Counter("dejavox_records", "Records read from the queries topic", ["outcome"])
 ALERTS = Counter("dejavox_alerts", "Alerts sent", ["kind", "severity"])
 FLAGGED = Counter("dejavox_flagged", "Queries flagged", ["verdict"])
 ALLOWED = Counter("dejavox_allowed", "Queries spared by the allow-list", ["entry"])
-DISTORTION_CHECKS = Counter("dejavox_distortion_checks", "Queries put to the model", ["outcome"])
+ONE_SHOT_CHECKS = Counter("dejavox_distortion_checks", "Queries put to the model", ["outcome"])
 EVICTIONS = Counter("dejavox_evictions", "Postings that a full bucket gave up within the window")
 FAILED_SENDS = Counter("dejavox_failed_sends", "Records that the broker did not take")
 RESTARTS = Counter("dejavox_restarts", "Times the worker started again from its last commit")
@@ -26,6 +31,20 @@ LATENCY = Histogram(
 
 for _outcome in ("scored", "unscorable", "rejected", "filtered", "tombstone"):
     RECORDS.labels(_outcome)
+
+
+def count(outputs: Iterable[Output]) -> None:
+    for output in outputs:
+        match output:
+            case Finding():
+                ALERTS.labels(output.kind.value, output.severity.name.lower()).inc()
+            case Verdict():
+                FLAGGED.labels(output.verdict).inc()
+            case Spared():
+                ALLOWED.labels(output.entry).inc()
+            case Evicted():
+                EVICTIONS.inc(output.rows)
+
 
 # A failed send ends the process, so its count is handed on to the process that takes over.
 CARRIED = "_DEJAVOX_COUNTS"

@@ -8,9 +8,9 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import TopicAlreadyExistsError, for_code
 
-from dejavox.deployment import Deployment
 from dejavox.errors import DejavoxError
 from dejavox.settings import Settings
+from dejavox.state.deployment import Deployment
 from dejavox_streams import connection
 from dejavox_streams.topics import DEFAULT_PARTITIONS, Topic, Topics
 

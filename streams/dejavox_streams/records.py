@@ -5,15 +5,13 @@ from typing import TYPE_CHECKING
 
 from aiokafka import ConsumerRecord
 
-from dejavox.alerts.terms import json_line
 from dejavox.ingest.files import now_ms
 from dejavox.ingest.records import Record
 from dejavox_schemas import internal
 from dejavox_schemas.internal import Message, Position
-from dejavox_schemas.public import DeadLetter
 
 if TYPE_CHECKING:
-    from dejavox_streams.delivery import Batch
+    from dejavox_streams.inputs import Batch
 
 
 def to_record(record: ConsumerRecord) -> Record:
@@ -29,15 +27,8 @@ def queries(batches: "list[Batch]") -> list[Record]:
     return [to_record(r) for batch in batches for r in batch.records if r.value is not None]
 
 
-def dead_letter(position: Position, reason: str | None) -> bytes:
-    return json_line(
-        DeadLetter(position.topic, position.partition or 0, position.offset, reason or "")
-    )
-
-
-def messages(batches: "list[Batch]") -> Iterator[tuple[int, int, Message]]:
-    """Each with its partition, and its record's timestamp as the time, which a replay keeps."""
+def messages(batches: "list[Batch]") -> Iterator[tuple[int, list[Message], int]]:
+    """Each record's partition, its messages, and its timestamp."""
     for batch in batches:
         for record in batch.records:
-            for message in internal.unpack(record.value):
-                yield record.partition, record.timestamp, message
+            yield record.partition, internal.unpack(record.value), record.timestamp

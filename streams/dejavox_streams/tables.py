@@ -6,108 +6,74 @@ A changelog record is one sealed batch of writes, which recovery applies whole o
 """
 
 import shutil
-from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 import faust
-import msgspec
 from faust.stores.base import Store
 from faust.types import TP
+from typing_extensions import override
 
-from dejavox.detect.rules import Rules
+from dejavox.ingest.files import now_ms
+from dejavox.runtime.partition import Partition
+from dejavox.runtime.topology import Topology
 from dejavox.state.rocks import RocksStore
-from dejavox.state.table import Table, Write
-from dejavox_streams.delivery import Batch, Interrupted, Outbox, abandon
+from dejavox_streams.exits import Interrupted, exit_or_restart
 from dejavox_streams.health import Health
-
-_CHANGELOG_RECORD_BYTES = 256 * 2**10
-_SWEPT_PER_TICK, _SWEPT_PER_STEP = 5_000, 4
-
-_writes = msgspec.msgpack.Decoder(list[Write])
-
-
-class Partition:
-    """One partition's rows, and the batches of its writes that the changelog has yet to get."""
-
-    def __init__(self, path: Path, rules: Rules) -> None:
-        self.store = RocksStore(path)
-        self.table = Table(self.store, rules.keep_ms)
-        self.sealed: deque[bytes] = deque()
-        self._rules = rules
-        self._steps = 0
-
-    def step(self, now_ms: int) -> None:
-        """Call before a stage handles each message."""
-        self.seal(_CHANGELOG_RECORD_BYTES)
-        self._steps += 1
-        self.table.now_ms = now_ms
-
-    def seal(self, over_bytes: int = 0) -> None:
-        if writes := self.table.seal(over_bytes):
-            self.sealed.append(msgspec.msgpack.encode(writes))
-
-    def expire(self, now_ms: int) -> None:
-        """A bounded sweep, which still outruns writing. The changelog forgets rows by age."""
-        self.store.sweep(now_ms, _SWEPT_PER_TICK + _SWEPT_PER_STEP * self._steps)
-        self.store.purge(now_ms, self._rules.purge_ms)
-        self._steps = 0
+from dejavox_streams.inputs import Batch
 
 
 class PartitionedStore(Store[bytes, bytes]):
-    def __init__(self, table: "RocksTable", folder: Path, rules: Rules, health: Health) -> None:
+    def __init__(
+        self, table: "RocksTable", folder: Path, topology: Topology, health: Health
+    ) -> None:
         super().__init__("rocksdb://", table.app, table, table_name=table.name)
-        self.partitions: dict[int, Partition] = {}
+        self.partitions: dict[TP, Partition] = {}
+        """By their partition of the changelog."""
+        self._databases: dict[TP, RocksStore] = {}
         self._changelog = table.changelog_topic.get_topic_name()
-        self._folder, self._rules, self._health = folder, rules, health
+        self._folder, self._topology, self._health = folder, topology, health
 
-    async def write_changelog(self, counts: dict[int, int], outbox: Outbox) -> None:
-        """Send so many of each partition's sealed batches, and then commit them to RocksDB."""
-        sent: list[tuple[Partition, Any]] = []
-        for number, count in counts.items():
-            partition = self.partitions[number]
-            for _ in range(count):
-                record = partition.sealed.popleft()
-                sent.append(
-                    (partition, await outbox.send(self._changelog, record, partition=number))
-                )
-        await outbox.drain()
-        for partition, acknowledged in sent:
-            partition.table.commit(acknowledged.result().offset)
+    def partition(self, number: int) -> Partition:
+        return self.partitions[TP(self._changelog, number)]
 
-    def close(self) -> None:
-        while self.partitions:
-            self.partitions.popitem()[1].store.close(finish_purge=False)
+    def close(self, keeping: Iterable[TP] = ()) -> None:
+        for tp in self.partitions.keys() - keeping:
+            del self.partitions[tp]
+            self._databases.pop(tp).close(finish_purge=False)
 
+    @override
     async def on_rebalance(
         self, assigned: set[TP], revoked: set[TP], newly_assigned: set[TP], generation_id: int = 0
     ) -> None:
         """Hold this worker's partitions and no others, on disk too."""
-        mine = {tp.partition for tp in assigned if tp.topic == self._changelog}
-        for number in self.partitions.keys() - mine:
-            self.partitions.pop(number).store.close(finish_purge=False)
+        mine = {tp for tp in assigned if tp.topic == self._changelog}
+        self.close(keeping=mine)
         for path in self._folder.iterdir():
-            if path.name.isdecimal() and int(path.name) not in mine:
+            if path.name.isdecimal() and TP(self._changelog, int(path.name)) not in mine:
                 # Renamed first, so that a crash cannot leave half of a database under that name.
                 path.rename(path.with_suffix(".gone"))
         for path in self._folder.glob("*.gone"):
             shutil.rmtree(path)
-        for number in mine - self.partitions.keys():
-            self.partitions[number] = Partition(self._folder / str(number), self._rules)
+        for tp in mine - self.partitions.keys():
+            self._databases[tp] = RocksStore(self._folder / str(tp.partition))
+            self.partitions[tp] = Partition(self._databases[tp], self._topology, now_ms)
 
+    @override
     def persisted_offset(self, tp: TP) -> int | None:
-        return self.partitions[tp.partition].store.offset
+        return self._databases[tp].offset
 
+    @override
     def apply_changelog_batch(self, batch: Iterable[Any], to_key: Any, to_value: Any) -> None:
         try:
             for event in batch:
                 fetched: Batch = event.value
-                writes = [write for r in fetched.records for write in _writes.decode(r.value)]
-                self.partitions[fetched.tp.partition].store.apply(writes, fetched.next_offset - 1)
+                records = ((record.value, record.timestamp) for record in fetched.records)
+                self.partitions[fetched.tp].restore(records, fetched.next_offset - 1)
                 self._health.progressed()
         except Exception as error:  # Faust would log it, and go on with a hole in the state.
-            abandon(error)
+            exit_or_restart(error)
 
     def _by_partition_only(self, *arguments: Any, **options: Any) -> NoReturn:
         raise TypeError("Rows are read and written through a partition's Table")
@@ -115,24 +81,29 @@ class PartitionedStore(Store[bytes, bytes]):
     __getitem__ = __setitem__ = __delitem__ = _by_partition_only
     reset_state = backup_partition = restore_backup = _by_partition_only
 
+    @override
     def __iter__(self) -> Iterator[bytes]:
         return iter(())
 
+    @override
     def __len__(self) -> int:
         return 0
 
 
 class RocksTable(faust.Table[bytes, bytes]):
     def __init__(
-        self, app: faust.App, folder: Path, rules: Rules, health: Health, **options: Any
+        self, app: faust.App, folder: Path, topology: Topology, health: Health, **options: Any
     ) -> None:
         # A buffer of 1 would make Faust go on reading the changelog after recovery.
         super().__init__(app, name=folder.name, recovery_buffer_size=2, **options)
-        self.store = PartitionedStore(self, folder, rules, health)
+        self.store = PartitionedStore(self, folder, topology, health)
 
+    @override
     def _new_store(self) -> PartitionedStore:
         return self.store
 
+    @override
     async def on_changelog_event(self, event: Any) -> None:
+        """Faust would drop the batch and go on from after it, which leaves a hole in the state."""
         if event.message.generation_id != self.app.consumer_generation_id:
-            abandon(Interrupted("A changelog fetch outlived a rebalance"))
+            exit_or_restart(Interrupted("A changelog fetch outlived a rebalance"))

@@ -1,9 +1,13 @@
 """Every topic: its name, its shape, and the rights that a worker needs on it."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from dejavox import limits
 from dejavox.settings import Settings
+
+if TYPE_CHECKING:
+    from dejavox.runtime.topology import Stream
 
 DEFAULT_PARTITIONS = 12
 
@@ -16,11 +20,11 @@ class Topic:
     partitions: int
     config: dict[str, str]
     private: bool = False
-    """Then its partitions and configuration must be these. Others are the user's to tune."""
+    """A private topic must have these partitions and this configuration. Others may be tuned."""
 
 
 class Topics:
-    """Those with fingerprints or the secret begin `private.`, outside any grant on `NAME.`."""
+    """Topics with fingerprints or the secret begin `private.`, so a grant on `NAME.` omits them."""
 
     def __init__(self, settings: Settings) -> None:
         self._rules = settings.rules
@@ -35,6 +39,10 @@ class Topics:
         self.matches = f"private.{name}.matches"
         self.campaigns = f"private.{name}.campaigns"
         self.deployment = f"private.{name}.deployment"
+
+    def of(self, stream: "Stream") -> str:
+        topic: str = getattr(self, stream.value)
+        return topic
 
     def plan(self, partitions: int, campaign_partitions: int) -> list[Topic]:
         write, own = ("Write",), ("Read", "Write", "DescribeConfigs")

@@ -8,38 +8,36 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dejavox import thresholds
 from dejavox.audio import effects
-from dejavox.detect import bucket, close_call
-from dejavox.detect.campaign import Campaigns
-from dejavox.detect.cluster import cluster
-from dejavox.detect.rules import Rules
-from dejavox.embedded import Embedded
 from dejavox.lab import situations
-from dejavox.lab.bench import Bench, Press
+from dejavox.lab.bench import Bench
 from dejavox.lab.evasion import splice
+from dejavox.matching import timing
+from dejavox.rules import Rules
+from dejavox.stages.campaign.stage import CampaignStage
+from dejavox.stages.cluster import bucket
+from dejavox.stages.cluster.stage import ClusterStage
+from dejavox.stages.outputs import Evicted
 from dejavox.state.memory import MemoryStore
 from dejavox.state.table import Table
-from dejavox_schemas.finding import Activity, Kind, Severity
-from dejavox_schemas.internal import Inspection, KeyKind, Link, Match
+from dejavox_schemas.finding import Activity, Finding, Kind, Severity
+from dejavox_schemas.internal import KeyKind, Link, Match, OneShotResult
+from dejavox_schemas.public import Verdict
+from tests.support.embedded import Run, fingerprint
 from tests.support.speech import HOUR, probes, voice
 
 RULES = Rules()
-press = Press(RULES, 0)
 X = voice(1)
 COPIES = probes(X, 14)
 
 
-class Run:
-    def __init__(self):
-        self.alerts = []
-        self.stages = Embedded(RULES, self.alerts.append)
+def only(kind, outputs):
+    return [output for output in outputs if isinstance(output, kind)]
 
-    def __call__(self, fingerprint, now_s=0):
-        return self.stages.check(fingerprint, 1_800_000_000_000 + now_s * 1000).verdict
 
-    @property
-    def story(self):
-        return [(a.activity.name, a.kind.value, a.severity.name, a.count) for a in self.alerts]
+def through(stage, messages):
+    return [output for message in messages for output in stage.process(message, 0)]
 
 
 @pytest.fixture
@@ -48,11 +46,13 @@ def run():
 
 
 def test_a_finding_opens_rises_and_closes(run):
-    verdicts = [run(press(x, n, speaker=f"v{n}", accepted=n == 12)) for n, x in enumerate(COPIES)]
+    verdicts = [
+        run(fingerprint(x, n, speaker=f"v{n}", accepted=n == 12)) for n, x in enumerate(COPIES)
+    ]
     assert verdicts == 2 * ["clear"] + 8 * ["suspect"] + 4 * ["adversarial"]
-    run.stages.tick(1_800_000_000_000 + 24 * HOUR * 1000)
+    run.tick(24 * HOUR)
     assert len(run.alerts) == 3
-    run.stages.tick(1_800_000_000_000 + (24 * HOUR + 61) * 1000)
+    run.tick(24 * HOUR + 61)
     assert run.story == [
         ("CREATE", "probing", "MEDIUM", 3),
         ("UPDATE", "probing", "HIGH", 11),
@@ -65,7 +65,7 @@ def test_a_finding_opens_rises_and_closes(run):
 
 def test_an_acceptance_before_any_rejection_is_not_critical(run):
     for n, x in enumerate(COPIES[:4]):
-        run(press(x, n, accepted=n == 0))
+        run(fingerprint(x, n, accepted=n == 0))
     assert run.story == [("CREATE", "probing", "MEDIUM", 3)]
 
 
@@ -79,23 +79,23 @@ def test_an_acceptance_before_any_rejection_is_not_critical(run):
     ],
 )
 def test_the_window_is_by_event_time_in_either_order(run, hours, last):
-    assert [run(press(x, h * HOUR)) for x, h in zip(COPIES, hours, strict=False)][-1] == last
+    assert [run(fingerprint(x, h * HOUR)) for x, h in zip(COPIES, hours, strict=False)][-1] == last
 
 
 def test_rows_expire_by_when_they_were_written(run):
     assert [
-        run(press(x), now_s) for x, now_s in zip(COPIES, (0, 0, 26 * HOUR), strict=False)
+        run(fingerprint(x), now_s) for x, now_s in zip(COPIES, (0, 0, 26 * HOUR), strict=False)
     ] == 3 * ["clear"]
 
 
 def test_tenants_share_no_history(run):
-    assert {run(press(x, tenant=f"t{n % 2}", speaker="v")) for n, x in enumerate(COPIES[:4])} == {
-        "clear"
-    }
+    assert {
+        run(fingerprint(x, tenant=f"t{n % 2}", speaker="v")) for n, x in enumerate(COPIES[:4])
+    } == {"clear"}
 
 
 def test_a_redelivery_counts_once_and_a_reused_id_hides_nothing(run):
-    first = press(COPIES[0], speaker="v")
+    first = fingerprint(COPIES[0], speaker="v")
     assert [run(first), run(first), run(first)] == ["clear", "duplicate", "duplicate"]
     assert not run.alerts
 
@@ -112,45 +112,50 @@ def test_a_redelivery_counts_once_and_a_reused_id_hides_nothing(run):
     ],
 )
 def test_a_retry_or_a_replay(run, first, second, seconds, replay):
-    run(press(X, 0, **first))
-    assert run(press(X, seconds, **second)) == ("suspect" if replay else "clear")
+    run(fingerprint(X, 0, **first))
+    assert run(fingerprint(X, seconds, **second)) == ("suspect" if replay else "clear")
+    run.tick(thresholds.HOLD_MS / 1000)
     assert run.story == [("CREATE", "replay", "MEDIUM", 2)] * replay
 
 
 def test_an_eleventh_retry_is_a_replay(run):
-    assert [run(press(X, n, speaker="a")) for n in range(13)] == 11 * ["clear"] + 2 * ["suspect"]
+    assert [run(fingerprint(X, n, speaker="a")) for n in range(13)] == 11 * ["clear"] + 2 * [
+        "suspect"
+    ]
 
 
 def test_retries_of_a_probe_count_once_but_are_flagged(run):
-    verdicts = [run(press(x, speaker="v")) for x in COPIES[:3] for _ in range(3)]
+    verdicts = [run(fingerprint(x, speaker="v")) for x in COPIES[:3] for _ in range(3)]
     assert verdicts == 6 * ["clear"] + 3 * ["suspect"]
     assert run.story == [("CREATE", "probing", "MEDIUM", 3)]
 
 
 def test_a_growing_buffer_counts_once_and_perturbed_copies_in_a_call_do_not(run):
     x = voice(2, 9)
-    assert {run(press(x[: s * 16_000], speaker="a", call="c")) for s in (3, 6, 9)} == {"clear"}
+    assert {run(fingerprint(x[: s * 16_000], speaker="a", call="c")) for s in (3, 6, 9)} == {
+        "clear"
+    }
     growing = [copy[: 20_000 + 4_000 * n] for n, copy in enumerate(COPIES[:3])]
-    assert [run(press(copy, speaker="b", call="d")) for copy in growing][-1] == "suspect"
+    assert [run(fingerprint(copy, speaker="b", call="d")) for copy in growing][-1] == "suspect"
 
 
 def test_two_findings_merge_into_the_older(run):
     a, b = voice(3), voice(4)
     for now_s, x in enumerate([*probes(a, 3), *probes(b, 3), np.concatenate([a, b])]):
-        run(press(x, speaker="v"), now_s)
+        run(fingerprint(x, speaker="v"), now_s)
     older, younger, merged = run.alerts
     assert (merged.uid, merged.activity, merged.merged_into) == (
         younger.uid,
         Activity.CLOSE,
         older.uid,
     )
-    run.stages.finish(1_800_000_010_000)
+    run.finish()
     assert (run.alerts[-1].uid, run.alerts[-1].count) == (older.uid, 7)
 
 
 def test_separate_pairs_at_one_speaker_are_a_campaign(run):
     verdicts = [
-        run(press(x, speaker="v")) for seed in range(10, 14) for x in probes(voice(seed), 2)
+        run(fingerprint(x, speaker="v")) for seed in range(10, 14) for x in probes(voice(seed), 2)
     ]
     assert verdicts == 7 * ["clear"] + ["suspect"]
     assert "pairs" in run.alerts[0].reason
@@ -159,55 +164,58 @@ def test_separate_pairs_at_one_speaker_are_a_campaign(run):
 def test_a_pair_now_and_then_is_not(run):
     for seed in range(10, 50):
         for x in probes(voice(seed, 1), 2 if seed % 8 == 0 else 1):
-            assert run(press(x, speaker="v")) == "clear"
+            assert run(fingerprint(x, speaker="v")) == "clear"
 
 
-def test_a_flood_of_strangers_does_not_push_a_pair_out_of_its_bucket():
+def test_a_flood_of_other_speech_does_not_push_a_pair_out_of_its_bucket():
     table, rng, speech = (
         Table(MemoryStore(), 1),
         np.random.default_rng(0),
         [voice(n) for n in range(20, 30)],
     )
     clips = [*COPIES[:2], *(splice(speech, rng, 4) for _ in range(70)), COPIES[2]]
-    results = [cluster(press(x, speaker="v").postings[0], table, RULES) for x in clips]
-    assert sum(result.evicted for result in results) > 15
-    assert results[-1].matches
+    stage = ClusterStage(table, RULES)
+    *earlier, last = (fingerprint(x, speaker="v").postings[0] for x in clips)
+    assert sum(evicted.rows for evicted in only(Evicted, through(stage, earlier))) > 15
+    assert only(Match, through(stage, [last]))
 
 
 @pytest.mark.parametrize("name", situations.SITUATIONS)
 def test_situation(name):
     speech = [voice(n, 3) for n in range(100, 140)]
-    right, result = situations.SITUATIONS[name](speech, press, np.random.default_rng(0))
+    right, result = situations.SITUATIONS[name](speech, fingerprint, np.random.default_rng(0))
     assert right, result
 
 
 def test_a_flood_keeps_few_rows_and_still_counts_every_query_and_sees_a_replay(run):
     copies = probes(X, 80)
-    prints = [press(x, n, speaker="v", accepted=n == 50) for n, x in enumerate(copies)]
-    assert [run(f) for f in prints][10:] == 70 * ["adversarial"]
-    run(press(copies[50], HOUR, speaker="v"))
-    run.stages.finish(1_800_000_000_000)
+    fingerprints = [fingerprint(x, n, speaker="v", accepted=n == 50) for n, x in enumerate(copies)]
+    assert [run(f) for f in fingerprints][10:] == 70 * ["adversarial"]
+    run(fingerprint(copies[50], HOUR, speaker="v"))
+    run.finish()
     assert run.alerts[-1].count == 81
 
     table = Table(MemoryStore(), 1)
     (own,) = zip(
-        *([p for p in f.postings if p.kind is KeyKind.SPEAKER] for f in prints), strict=True
+        *([p for p in f.postings if p.kind is KeyKind.SPEAKER] for f in fingerprints), strict=True
     )
-    assert sum(cluster(posting, table, RULES).evicted for posting in own) == 0
+    assert not only(Evicted, through(ClusterStage(table, RULES), own))
     assert [row.number for row in bucket.read(table, own[0].key)] == [79, 78, 50]
 
 
 def test_a_flood_of_close_calls_keeps_to_fastdtws_budget_and_to_few_slots(monkeypatch):
     calls, rng, table = [], np.random.default_rng(0), Table(MemoryStore(), 1)
-    monkeypatch.setattr(close_call, "keeps_time", lambda *pair: calls.append(pair) or True)
+    monkeypatch.setattr(timing, "keeps_time", lambda *pair: calls.append(pair) or True)
     rules, matched = Rules(match_score=1e9), 0
     for n in range(120):
         copy = effects.noise(X, rng.uniform(-0.5, 0.5), rng)
-        (own,) = (p for p in press(copy, n, speaker="v").postings if p.kind is KeyKind.SPEAKER)
-        matched += bool(cluster(own, table, rules).matches)
+        (own,) = (
+            p for p in fingerprint(copy, n, speaker="v").postings if p.kind is KeyKind.SPEAKER
+        )
+        matched += bool(only(Match, through(ClusterStage(table, rules), [own])))
     assert matched > 110
     assert 1 <= len(calls) <= 6
-    assert max(row.slot for row in bucket.read(table, own.key)) < bucket.SPEAKER_ROWS
+    assert max(row.slot for row in bucket.read(table, own.key)) < thresholds.SPEAKER_BUCKET_ROWS
 
 
 def test_a_recording_taken_for_a_prompt_still_cannot_probe_one_account():
@@ -215,66 +223,67 @@ def test_a_recording_taken_for_a_prompt_still_cannot_probe_one_account():
     x = voice(5, 1.2)
     for n in range(8):
         bench.show(
-            press(effects.noise(np.concatenate([x, voice(200 + n, 3)]), 40, rng), speaker=f"c{n}")
+            fingerprint(
+                effects.noise(np.concatenate([x, voice(200 + n, 3)]), 40, rng), speaker=f"c{n}"
+            )
         )
-    assert bench.stride((press(copy, speaker="victim"), True) for copy in probes(x, 5)) == 3
+    assert bench.stride((fingerprint(copy, speaker="victim"), True) for copy in probes(x, 5)) == 3
 
 
-ATTACK = [press(x, n, speaker=f"v{n % 2}") for n, x in enumerate(COPIES[:7])]
-POSTINGS = [posting for fingerprint in ATTACK for posting in fingerprint.postings]
+ATTACK = [fingerprint(x, n, speaker=f"v{n % 2}") for n, x in enumerate(COPIES[:7])]
+POSTINGS = [posting for each in ATTACK for posting in each.postings]
 
 
 @settings(max_examples=15)
 @given(st.permutations(POSTINGS), st.lists(st.sampled_from(POSTINGS), max_size=10), st.randoms())
 def test_order_and_redelivery_change_no_count(postings, again, random):
-    buckets, table = Table(MemoryStore(), 1), Table(MemoryStore(), 1)
-    matches = [
-        m for posting in (*postings, *again) for m in cluster(posting, buckets, RULES).matches
-    ]
+    buckets = ClusterStage(Table(MemoryStore(), 1), RULES)
+    matches = only(Match, through(buckets, [*postings, *again]))
     matches += random.sample(matches, 5)
     random.shuffle(matches)
-    stage = Campaigns(table, RULES)
-    for match in matches:
-        stage.join(match)
-    stage.close(everything=True)
-    (final,) = [f for f in stage.out.findings if f.activity is Activity.CLOSE and not f.merged_into]
-    assert (final.count, final.accounts, len(stage.out.flagged)) == (7, 2, 7)
+    stage = CampaignStage(Table(MemoryStore(), 1), RULES)
+    outputs = through(stage, matches) + stage.findings.close_all(0)
+    closes = [f for f in only(Finding, outputs) if f.activity is Activity.CLOSE]
+    (final,) = [close for close in closes if not close.merged_into]
+    assert (final.count, final.accounts, len(only(Verdict, outputs))) == (7, 2, 7)
 
 
 def test_alerts_come_only_as_the_count_grows_tenfold():
-    first = ATTACK[0].postings[0].sighting
-    seen = [
-        msgspec.structs.replace(first, member=h, take=h, digest=h)
+    queries = [
+        msgspec.structs.replace(ATTACK[0].query, query_hash=h, attempt_id=h, audio_hash=h)
         for h in np.random.default_rng(0).integers(2**64, size=1_500, dtype=np.uint64).tolist()
     ]
-    stage = Campaigns(Table(MemoryStore(), 1), RULES)
-    for old, new in itertools.pairwise(seen):
-        stage.join(Match(Link.SIMILAR, new, old))
-    assert [len(str(f.count)) for f in stage.out.findings] == [1, 2, 3, 4]
+    matches = (Match(Link.SIMILAR, new, old) for old, new in itertools.pairwise(queries))
+    outputs = through(CampaignStage(Table(MemoryStore(), 1), RULES), matches)
+    assert [len(str(f.count)) for f in only(Finding, outputs)] == [1, 2, 3, 4]
 
 
-def inspected(fingerprint, outcome):
-    inspection = Inspection(fingerprint.postings[0].sighting, outcome, "why", 0.05)
-    return msgspec.structs.replace(fingerprint, inspection=inspection)
+def checked(clip, outcome):
+    """The fingerprint, with an answer from the one-shot check."""
+    return msgspec.structs.replace(clip, one_shot=OneShotResult(clip.query, outcome, "why", 0.05))
 
 
 def test_one_flag_pages_nobody_and_a_rate_beyond_chance_does(run):
-    assert run(inspected(press(voice(30), speaker="a"), "flagged")) == "suspect"
+    assert run(checked(fingerprint(voice(30), speaker="a"), "flagged")) == "suspect"
     (alert,) = run.alerts
     assert (alert.kind, alert.severity, alert.is_alert) == (Kind.ONE_SHOT, Severity.LOW, False)
     for n in range(31, 37):
-        run(inspected(press(voice(n), speaker="a"), "flagged"))
+        run(checked(fingerprint(voice(n), speaker="a"), "flagged"))
     assert [(a.severity, a.is_alert) for a in run.alerts[1:]] == [(Severity.MEDIUM, True)]
 
 
 def test_as_many_flags_among_many_passes_page_nobody(run):
     for n in range(50):
-        run(inspected(press(voice(300 + n, 0.6), speaker="a"), "passed" if n % 10 else "flagged"))
+        run(
+            checked(
+                fingerprint(voice(300 + n, 0.6), speaker="a"), "passed" if n % 10 else "flagged"
+            )
+        )
     assert [alert.is_alert for alert in run.alerts] == [False]
 
 
 @pytest.mark.parametrize("flagged", [0, 3])
 def test_a_flag_raises_the_campaign_that_its_query_is_in(run, flagged):
     for n, x in enumerate(COPIES[:4]):
-        run(inspected(press(x, speaker=f"v{n}"), "flagged" if n == flagged else "passed"))
+        run(checked(fingerprint(x, speaker=f"v{n}"), "flagged" if n == flagged else "passed"))
     assert [a.severity for a in run.alerts if a.kind is Kind.PROBING][-1] is Severity.HIGH

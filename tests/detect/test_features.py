@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 from dejavox.audio import effects
-from dejavox.detect import anchors, harmonics, signature
-from dejavox.detect.adlsh import ad_lsh
-from dejavox.detect.fbank import fbank
+from dejavox.features import anchors, harmonics, signature
+from dejavox.features.adlsh import ad_lsh
+from dejavox.features.fbank import fbank
 from tests.support.speech import voice
 
 

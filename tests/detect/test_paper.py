@@ -10,11 +10,11 @@ from scipy.sparse.csgraph import connected_components
 from dejavox.audio.decode import decode
 from dejavox.audio.wav import to_wav
 from dejavox.demo import CLIPS
-from dejavox.detect import paper
-from dejavox.detect.adlsh import ad_lsh
-from dejavox.detect.fbank import fbank
-from dejavox.detect.rules import Rules
-from dejavox.lab.bench import Bench, Press
+from dejavox.features.adlsh import ad_lsh
+from dejavox.features.fbank import fbank
+from dejavox.lab.bench import Bench, LabFingerprinter
+from dejavox.matching import paper
+from dejavox.rules import Rules
 from tests.support.speech import probes, voice
 
 
@@ -48,8 +48,8 @@ def test_final_clusters_are_algorithm_2s():
     clips += [x / 3 for x in probes(spoken(1), 5, seed=9, sigma=1e-4)]
     clips += [voice(seed, 1) for seed in range(10, 25)]
     clips = [clips[n] for n in rng.permutation(len(clips))]
-    press, bench = Press(Rules("paper"), 0), Bench(Rules("paper"))
-    verdicts = [bench.show(press(x)).verdict for x in clips]
+    fingerprinter, bench = LabFingerprinter(Rules("paper"), 0), Bench(Rules("paper"))
+    verdicts = [bench.show(fingerprinter(x)).verdict for x in clips]
 
     found = [{int(member.id[1:]) for member in finding.members} for finding in bench.findings()]
     expected = algorithm_2(clips)

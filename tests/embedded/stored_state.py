@@ -30,7 +30,7 @@ def queries():
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         with (
-            mock.patch("dejavox.detector.now_ms", lambda: WRITTEN_MS),
+            mock.patch("dejavox.runtime.detector.now_ms", lambda: WRITTEN_MS),
             Detector(state=folder) as detector,
         ):
             for each in queries()[:4]:

@@ -1,17 +1,14 @@
-import itertools
 import os
 
 import numpy as np
 import pytest
 
 from dejavox import DejavoxError
-from dejavox.allowlist import AllowList
 from dejavox.audio import effects
 from dejavox.audio.wav import to_wav
-from dejavox.detect.rules import Rules
-from dejavox.embedded import Embedded
-from dejavox.lab.bench import Press
+from dejavox.runtime.allowlist import AllowList
 from dejavox_schemas.finding import Activity
+from tests.support import embedded
 from tests.support.speech import probes, voice
 
 MONITOR = """
@@ -31,23 +28,23 @@ audio = "greeting.wav"
 """
 # Longer than what callers say after it, so it would never be learnt as a minor part.
 PROMPT = voice(1, 2.5)
-press = Press(Rules(), 0)
 
 
-class Run:
+class Run(embedded.Run):
+    """Two seconds pass before each query and each edit."""
+
     def __init__(self, folder, text):
         (folder / "greeting.wav").write_bytes(to_wav(PROMPT))
-        self.path, self.alerts = folder / "allow.toml", []
+        self.path = folder / "allow.toml"
         self.path.write_text(text)
-        self.stages = Embedded(Rules(), self.alerts.append, allow=str(self.path))
-        self.clock = itertools.count(1_800_000_000_000, 2_000)
+        super().__init__(allow=str(self.path))
 
     def __call__(self, x, **fields):
-        return self.stages.check(press(x, **fields), next(self.clock)).verdict
+        return super().__call__(embedded.fingerprint(x, **fields), self.now_s + 2)
 
     def edit(self, text):
         self.path.write_text(text)
-        self.stages.tick(next(self.clock))
+        self.tick(self.now_s + 2)
 
 
 def behind(prompt, x, seed=0):
@@ -59,7 +56,7 @@ def test_a_monitor_is_spared_and_counted_but_only_from_its_own_source(tmp_path):
     assert {
         run(x, speaker="monitor", source=f"10.1.0.7:{n}") for n, x in enumerate(copies[:5])
     } == {"clear"}
-    assert run.stages.allowed == {"uptime": 4}
+    assert run.embedded.spared == {"uptime": 4}
     assert [run(x, speaker="monitor", source="10.2.0.7") for x in copies[5:]][-1] == "suspect"
 
 
@@ -135,4 +132,4 @@ def test_hold_music_longer_than_any_query(tmp_path):
     run = Run(tmp_path, GREETING.replace("greeting.wav", "music.wav"))
     calls = [behind(music[3_000_000 + 999 * n :][:64_000], voice(10 + n, 1), n) for n in range(5)]
     assert {run(x, speaker=f"c{n}") for n, x in enumerate(calls)} == {"clear"}
-    assert run.stages.allowed["greeting"]
+    assert run.embedded.spared["greeting"]

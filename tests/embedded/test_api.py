@@ -90,5 +90,5 @@ def test_a_mistyped_option_suggests_the_right_one():
 def test_with_no_model_nothing_of_it_is_imported():
     code = "import sys, dejavox, dejavox_agents.serve; dejavox.Detector(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    unwanted = ("torch", "dejavox.whistler", "dejavox.models", "dejavox.lab", "matplotlib")
+    unwanted = ("torch", "dejavox.oneshot", "dejavox.lab", "matplotlib")
     assert not [name for name in loaded if name.startswith(unwanted)]

@@ -4,11 +4,11 @@ import orjson
 import pytest
 
 from dejavox import DejavoxError, Detector
+from tests.oneshot import toy
 from tests.support import ROOT
 from tests.support.alerts import assert_valid_ocsf
 from tests.support.deployment import dejavox
 from tests.support.speech import query, record
-from tests.whistler import toy
 
 
 @pytest.fixture

@@ -20,26 +20,28 @@ steps = st.one_of(
 )
 
 
+def nothing_pinned(store, group, slot):
+    return False
+
+
 @pytest.mark.parametrize("kind", ["memory", "rocks"])
 @settings(max_examples=25)
 @given(st.lists(steps, max_size=40))
 def test_a_table_behaves_as_a_dict_whose_rows_expire(tmp_path_factory, kind, script):
     store = MemoryStore() if kind == "memory" else RocksStore(tmp_path_factory.mktemp("rocks"))
-    table, model, sealed = Table(store, keep_ms=2), {}, 0
+    table, model = Table(store, keep_ms=2), {}
     for step, *arguments in script:
         if step == "put":
             table.put(*arguments)
             model[tuple(arguments[:2])] = (arguments[2], table.now_ms + 2)
         elif step == "seal":
-            sealed += bool(table.seal())
-        elif step == "commit" and sealed:
-            table.commit()
-            sealed -= 1
+            table.seal()
+        elif step == "commit" and table.sealed():
+            table.commit(offset=0)
         elif step == "wait":
-            for _ in range(sealed + bool(table.seal())):
-                table.commit()
-            sealed, table.now_ms = 0, table.now_ms + 1
-            while store.sweep(table.now_ms, 2):
+            table.commit_all()
+            table.now_ms += 1
+            while store.sweep(table.now_ms, 2, nothing_pinned):
                 pass
             model = {row: kept for row, kept in model.items() if kept[1] > table.now_ms}
         for group in (bytes(12), bytes(11) + b"\1", b"\xff" * 12):
@@ -59,7 +61,7 @@ def test_a_purge_takes_the_bytes_off_the_disk(tmp_path):
         store = RocksStore(tmp_path)
         if not now_ms:
             store.apply([(bytes(12), b"slot", mark, 100)])
-        store.sweep(now_ms, 10)
+        store.sweep(now_ms, 10, nothing_pinned)
         store.purge(now_ms, every_ms=10)
         store.close()
         assert on_disk() is present
@@ -67,7 +69,7 @@ def test_a_purge_takes_the_bytes_off_the_disk(tmp_path):
 
 def test_state_of_format_1_opens_and_its_campaign_goes_on(tmp_path, monkeypatch):
     shutil.unpack_archive(stored_state.ARCHIVE, tmp_path, "zip")
-    monkeypatch.setattr("dejavox.detector.now_ms", lambda: stored_state.WRITTEN_MS + 60_000)
+    monkeypatch.setattr("dejavox.runtime.detector.now_ms", lambda: stored_state.WRITTEN_MS + 60_000)
     alerts = []
     with Detector(state=tmp_path, on_alert=alerts.append) as detector:
         verdicts = [detector.check(query) for query in stored_state.queries()[3:]]

@@ -5,7 +5,7 @@ import sys
 from dejavox.cli.main import main
 
 if __name__ == "__main__":
-    from dejavox_streams.delivery import Outbox
+    from dejavox_streams.outbox import Outbox
 
-    Outbox._settle = lambda self, topic, sent: self._open.discard(sent)
+    Outbox._check = lambda self, topic, delivery: None
     sys.exit(main())

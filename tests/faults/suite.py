@@ -142,7 +142,7 @@ class Suite:
         postings = (
             m for value in deployment.values(deployment.private("postings")) for m in unpack(value)
         )
-        assert {m.sighting.id for m in postings if isinstance(m, Posting)} == names
+        assert {m.query.id for m in postings if isinstance(m, Posting)} == names
         junk = {self.traffic.places[n] for n, (_, name) in enumerate(sent) if name is None}
         assert {(d["partition"], d["offset"]) for d in deployment.read("dead-letters")} == junk
 

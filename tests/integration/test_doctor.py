@@ -5,9 +5,9 @@ import base64
 import orjson
 import pytest
 
+from dejavox.cli.diagnosis import diagnose
 from dejavox.cli.main import main
 from dejavox.ingest import chunks
-from dejavox.ingest.diagnosis import diagnose
 from dejavox.ingest.records import Record
 from dejavox.settings import Settings
 from dejavox_schemas.internal import Position

@@ -9,8 +9,8 @@ import pytest
 
 from dejavox.alerts.reading import read_alert
 from dejavox.cli.main import main
-from dejavox.detect.fbank import HOP
 from dejavox.explain.comparison import compare
+from dejavox.features.fbank import HOP
 from tests.integration.findings import HOSTILE, finding, line
 from tests.support import need
 from tests.support.deployment import dejavox

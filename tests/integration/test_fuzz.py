@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 
 from dejavox import Query
 from dejavox.audio.decode import decode_query
-from dejavox.detect.fingerprint import Fingerprinter
-from dejavox.detect.rules import Rules
 from dejavox.errors import Rejected
 from dejavox.ingest.fields import FIELDS
 from dejavox.ingest.records import Reader, Record
 from dejavox.ingest.times import epoch_ms
+from dejavox.rules import Rules
 from dejavox.settings import Settings
+from dejavox.stages.fingerprint import Fingerprinter
 from dejavox_schemas.internal import Position
 from tests.integration.audio_files import AMR, FORMATS, saved
 from tests.support.speech import T0, voice

@@ -12,7 +12,7 @@ from dejavox.errors import DejavoxError, Rejected
 from dejavox.ingest.files import Inputs
 from dejavox.ingest.records import Reader, Record
 from dejavox.ingest.times import epoch_ms
-from dejavox.intake import Intake
+from dejavox.runtime.decoder_process import DecoderProcess
 from dejavox.settings import Settings
 from dejavox_schemas.internal import Position
 from tests.integration.audio_files import saved
@@ -160,11 +160,11 @@ def test_a_registry_that_fails_costs_no_record(registry):
 
     settings = Settings.parse(registry.settings | {"fields": {"audio": "media.wav"}})
     spoken = registry.encode(REQUEST, VALUE | {"media": {"wav": saved(voice(0))}})
-    with closing(Intake(settings, b"secret")) as intake:
-        assert intake([Record(spoken, Position("queries", 0, 0), 0)])[0].outcome == "scored"
+    with closing(DecoderProcess(settings, b"secret")) as decoder:
+        assert decoder([Record(spoken, Position("queries", 0, 0), 0)])[0].outcome == "scored"
         registry.close()
         with pytest.raises(DejavoxError, match="Cannot reach the schema registry") as away:
-            intake([Record(value, Position("queries", 0, 1), 0)])
+            decoder([Record(value, Position("queries", 0, 1), 0)])
     assert away.value.retriable
 
 

@@ -1,9 +1,9 @@
 import threading
 
+from tests.oneshot import toy
 from tests.support import wait_for
 from tests.support.alerts import latest
 from tests.support.speech import probes, record, voice
-from tests.whistler import toy
 
 
 def test_flags_become_findings_and_a_stuck_model_delays_no_probing_alert(deployment, tmp_path):

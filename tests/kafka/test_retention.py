@@ -32,7 +32,7 @@ def test_fingerprints_leave_every_disk_and_findings_close_on_an_idle_topic(deplo
         for m in unpack(v)
         if isinstance(m, Posting)
     ]
-    pieces = {p.frames[at : at + 20] for p in sent for at in range(0, len(p.frames) - 20, 100)}
+    pieces = {p.features[at : at + 20] for p in sent for at in range(0, len(p.features) - 20, 100)}
     marks = {piece for piece in pieces if len(set(piece)) > 12} | {p.key for p in sent}
     places = " ".join(holders(deployment, marks))
     for topic in ("postings", "buckets", "matches", "campaigns"):

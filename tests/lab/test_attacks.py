@@ -9,7 +9,7 @@ import pytest
 from dejavox.lab import probing
 from dejavox.lab.attacks import ATTACKS
 from dejavox.lab.disguises import DISGUISES
-from dejavox.models import load_model
+from dejavox.oneshot.models import load_model
 from tests.support import need
 from tests.support.speech import real, voice
 

@@ -5,9 +5,9 @@ import orjson
 import pytest
 
 from dejavox.audio.wav import to_wav
-from dejavox.detect.rules import Rules
 from dejavox.lab import paging, tune
-from dejavox.whistler.calibration import rate_at_most
+from dejavox.oneshot.calibration import rate_at_most
+from dejavox.rules import Rules
 from tests.support import need
 from tests.support.deployment import dejavox
 from tests.support.speech import CORPUS, manifest, voice

@@ -2,8 +2,8 @@
 
 import re
 
-from dejavox.addresses import address
 from dejavox.alerts import terms
+from dejavox.ingest.addresses import address
 from dejavox_schemas.finding import Finding, Severity
 
 SEVERITY = {

@@ -3,8 +3,8 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from dejavox.addresses import address
 from dejavox.alerts import terms
+from dejavox.ingest.addresses import address
 from dejavox_schemas.finding import Finding, Severity
 
 # The risk scores that Elastic Security gives its own four severities.

@@ -1,7 +1,7 @@
 """A finding as an OCSF 1.8.0 Detection Finding."""
 
-from dejavox.addresses import address
 from dejavox.alerts import terms
+from dejavox.ingest.addresses import address
 from dejavox_schemas import ocsf
 from dejavox_schemas.finding import Activity, Finding, Member, Severity
 

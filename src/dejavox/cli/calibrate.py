@@ -14,8 +14,8 @@ from dejavox.errors import DejavoxError
 from dejavox.lab.corpus import read_corpus
 from dejavox.lab.oneshot.calibrate import Calibrated, calibrate
 from dejavox.lab.oneshot.study import Plan, Study
-from dejavox.whistler.calibration import MOST_PASSES, write_calibration
-from dejavox.whistler.rules import Task
+from dejavox.oneshot.calibration import MOST_PASSES, write_calibration
+from dejavox.oneshot.rules import Task
 
 # The least and the most that each number may be.
 _RANGES = {

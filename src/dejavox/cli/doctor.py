@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterator
 
 from dejavox.cli import config
+from dejavox.cli.diagnosis import Remark, diagnose
 from dejavox.cli.terminal import printable
 from dejavox.errors import DejavoxError
-from dejavox.ingest.diagnosis import Remark, diagnose
 from dejavox.ingest.files import Inputs
 from dejavox.ingest.records import Record
 from dejavox.settings import Settings

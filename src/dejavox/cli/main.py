@@ -17,6 +17,7 @@ _COMMANDS = {
     "send": "put audio files, folders and JSON Lines on the queries topic",
     "alerts": "follow the alerts topic",
     "explain": "write a page that shows why a finding was made",
+    "close-findings": "close every open finding, before erasing the history",
     "doctor": "check the connection, rights, topics and record mapping",
     "topics": "print, create or check the topics and their ACLs",
     "evaluate": "measure detection on a speech corpus, and write a report",
@@ -43,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             )
             # Only the chosen command is imported: some take seconds to load.
             if arguments[:1] == [name]:
-                module = importlib.import_module(f"dejavox.cli.{name}")
+                module = importlib.import_module(f"dejavox.cli.{name.replace('-', '_')}")
                 module.configure(command)
                 command.set_defaults(run=module.run)
         options = parser.parse_args(arguments)

@@ -10,11 +10,11 @@ from pathlib import Path
 from dejavox.alerts import Formatter
 from dejavox.alerts.terms import json_line
 from dejavox.cli import config
-from dejavox.cli.terminal import Progress, say
+from dejavox.cli.terminal import progress_bar, say
 from dejavox.errors import DejavoxError
 from dejavox.ingest import chunks
 from dejavox.ingest.files import Inputs, now_ms
-from dejavox.parallel import ParallelIntake
+from dejavox.runtime.decoder_pool import DecoderPool
 from dejavox.state.folder import open_state
 from dejavox_schemas.finding import Activity, Finding
 
@@ -49,14 +49,15 @@ def run(options: argparse.Namespace) -> int:
     outcomes: Counter[str] = Counter()
     unchecked: Counter[str] = Counter()
     findings: set[str] = set()
-    started, progress, watch = time.monotonic(), Progress(), chunks.ChunkWatch()
+    grown: set[str | None] = set()
+    started, watch = time.monotonic(), chunks.ChunkWatch()
     with ExitStack() as stack:
         store, secret = None, (settings.secret or _FIXED_SECRET).encode()
         if settings.state:
             store, secret = stack.enter_context(open_state(settings))
         elif settings.pseudonymise and not settings.secret:
             raise DejavoxError("Pseudonyms need a secret: set DEJAVOX_SECRET, or use --state.")
-        intake = stack.enter_context(closing(ParallelIntake(settings, secret, options.jobs)))
+        decoder = stack.enter_context(closing(DecoderPool(settings, secret, options.jobs)))
         verdicts = options.verdicts and stack.enter_context(Path(options.verdicts).open("wb", 0))
         formatter = Formatter(settings, secret)
 
@@ -68,25 +69,35 @@ def run(options: argparse.Namespace) -> int:
             elif finding.merged_into:
                 findings.discard(finding.uid)
 
-        from dejavox.embedded import Embedded  # Slow: it loads while the first child does.
+        def on_idle() -> None:
+            embedded.catch_up()
+            embedded.deliver(publish)
 
-        stages = Embedded(settings.rules, publish, store, settings.allow)
-        for fingerprint in intake(inputs):
+        # This is slow to load, so it loads while the first decoding process starts.
+        from dejavox.runtime.embedded import Embedded
+
+        embedded = Embedded(settings.rules, now_ms, store, settings.allow)
+        progress = stack.enter_context(progress_bar("records"))
+        for fingerprint in decoder(inputs, on_idle):
+            progress.update()
             if fingerprint.outcome == "filtered":
                 outcomes["filtered out"] += 1
                 continue
             if watch.began(fingerprint.reason):
                 say(chunks.ADVICE)
-            verdict = stages.check(fingerprint, now_ms())
+            verdict = embedded.check(fingerprint)
+            embedded.deliver(publish)
             outcomes[verdict.verdict] += 1
-            if fingerprint.inspection and fingerprint.inspection.why_unchecked:
-                unchecked[fingerprint.inspection.why_unchecked] += 1
+            if verdict.verdict in ("suspect", "adversarial"):
+                grown.add(verdict.campaign)
+            if fingerprint.one_shot and fingerprint.one_shot.why_unchecked:
+                unchecked[fingerprint.one_shot.why_unchecked] += 1
             if verdicts:
                 verdicts.write(json_line(verdict) + b"\n")
             if verdict.verdict == "rejected" and outcomes["rejected"] <= _REJECTIONS_SHOWN:
                 say(f"Rejected {verdict.id}: {verdict.reason}")
-            progress(f"{outcomes.total():,} queries, {len(findings):,} findings")
-        stages.finish(now_ms())
+        embedded.finish()
+        embedded.deliver(publish)
 
     counts = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common())
     say(f"{outcomes.total():,} records in {time.monotonic() - started:.1f} s: {counts or 'none'}.")
@@ -94,10 +105,10 @@ def run(options: argparse.Namespace) -> int:
         say(f"Skipped {inputs.skipped:,} files that are named as neither audio nor JSON Lines.")
     for why, count in unchecked.items():
         say(f"{count:,} {why}.")
-    for name, count in stages.allowed.items():
+    for name, count in embedded.spared.items():
         say(f"{count:,} spared by the allow-list entry {name}.")
-    flagged = outcomes["suspect"] + outcomes["adversarial"]
+    findings -= embedded.withdrawn
     say(f"Findings opened or changed: {len(findings):,}.")
     if outcomes.total() == outcomes["rejected"] > 0:
         raise DejavoxError("No record could be read, so nothing was checked.")
-    return 1 if findings or flagged else 0
+    return 1 if findings or grown - embedded.withdrawn else 0

@@ -8,7 +8,7 @@ import orjson
 import pybase64
 
 from dejavox.cli import config
-from dejavox.cli.terminal import Progress, say
+from dejavox.cli.terminal import progress_bar, say
 from dejavox.errors import DejavoxError, Rejected
 from dejavox.ingest.fields import check_size
 from dejavox.ingest.files import Inputs
@@ -33,9 +33,9 @@ def run(options: argparse.Namespace) -> int:
 async def send(records: Iterable[Record], settings: Settings) -> int:
     """Returns how many could not be sent. A line goes as it is: judging it is the worker's job."""
     await provision.create_queries_topic(settings)
-    sent, refused, progress = 0, 0, Progress()
+    sent, refused, progress = 0, 0, progress_bar("records")
 
-    def settle(record_name: str, error: BaseException | None) -> None:
+    def count(record_name: str, error: BaseException | None) -> None:
         nonlocal sent, refused
         if error is None:
             sent += 1
@@ -51,11 +51,12 @@ async def send(records: Iterable[Record], settings: Settings) -> int:
             try:
                 delivery = await producer.send(settings.topic, _value(record, settings))
             except Rejected as error:
-                settle(name, error)
+                count(name, error)
             else:
-                delivery.add_done_callback(lambda done, name=name: settle(name, done.exception()))
-            progress(f"{sent:,} sent")
+                delivery.add_done_callback(lambda done, name=name: count(name, done.exception()))
+            progress.update()
         await producer.flush()
+    progress.close()
     say(
         f"Sent {sent:,} records to {settings.topic}." + (f" {refused:,} failed." if refused else "")
     )

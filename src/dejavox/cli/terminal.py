@@ -2,7 +2,14 @@
 
 import logging
 import sys
+import threading
 import time
+from typing import NoReturn
+
+from tqdm import tqdm
+
+# tqdm would make a lock to share between processes, which outlives one that is killed.
+tqdm.set_lock(threading.RLock())
 
 
 def printable(text: str) -> str:
@@ -11,9 +18,14 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    """On standard error, which leaves standard output to results."""
-    wipe = "\r\x1b[K" if sys.stderr.isatty() else ""
-    print(wipe + printable(message), file=sys.stderr)
+    """On standard error, which leaves standard output to results, and above any progress bar."""
+    tqdm.write(printable(message), file=sys.stderr)
+
+
+def progress_bar(unit: str) -> "tqdm[NoReturn]":
+    """A count that rewrites itself on a terminal, and appears every 10 s in a log."""
+    interval_s = 0.2 if sys.stderr.isatty() else 10
+    return tqdm(unit=f" {unit}", mininterval=interval_s, delay=interval_s, leave=False)
 
 
 def start_logging(*, verbose: bool) -> None:
@@ -23,17 +35,3 @@ def start_logging(*, verbose: bool) -> None:
     logging.getLogger("dejavox").setLevel(logging.INFO)
     # aiokafka logs an error for every retry, ten times a second while a broker is away.
     logging.getLogger("aiokafka").propagate = verbose
-
-
-class Progress:
-    """A line that rewrites itself on a terminal, and a line now and then in a log."""
-
-    def __init__(self) -> None:
-        self._live = sys.stderr.isatty()
-        self._shown_at = time.monotonic()
-
-    def __call__(self, message: str) -> None:
-        if time.monotonic() - self._shown_at >= (0.2 if self._live else 10):
-            self._shown_at = time.monotonic()
-            sys.stderr.write(f"\r\x1b[K{message}" if self._live else f"{message}\n")
-            sys.stderr.flush()

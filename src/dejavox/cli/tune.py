@@ -10,13 +10,13 @@ from typing import Any
 from dejavox.audio import Samples
 from dejavox.audio.decode import decode_query
 from dejavox.cli import config
-from dejavox.cli.terminal import Progress, say
+from dejavox.cli.terminal import progress_bar, say
 from dejavox.errors import DejavoxError
 from dejavox.ingest.files import Inputs
 from dejavox.ingest.records import Reader, Record
 from dejavox.lab import tune
 from dejavox.lab.material import QUERY_SAMPLES, Material
-from dejavox.parallel import ParallelIntake
+from dejavox.runtime.decoder_pool import DecoderPool
 from dejavox.settings import Settings
 
 _ATTACKS = 20
@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    settings, rate, progress = config.load(options), options.rate, Progress()
+    settings, rate = config.load(options), options.rate
     if not 0 < rate < 1:
         raise DejavoxError("--rate must be between 0 and 1, such as 0.001.")
     first: list[Record] = []
@@ -45,19 +45,22 @@ def run(options: argparse.Namespace) -> int:
                 first.append(record)
             yield record
 
-    with closing(ParallelIntake(settings, (settings.secret or "tune").encode())) as intake:
-        prints = list(intake(keeping_some(Inputs(options.paths))))
-    traffic = [fingerprint for fingerprint in prints if fingerprint.outcome == "scored"]
-    scored = [record for record, f in zip(first, prints, strict=False) if f.outcome == "scored"]
+    with closing(DecoderPool(settings, (settings.secret or "tune").encode())) as decoder:
+        fingerprints = list(decoder(keeping_some(Inputs(options.paths))))
+    traffic = [fingerprint for fingerprint in fingerprints if fingerprint.outcome == "scored"]
+    scored = [
+        record for record, f in zip(first, fingerprints, strict=False) if f.outcome == "scored"
+    ]
     if len(scored) < 2:
         raise DejavoxError("There are too few readable queries with speech to tune on.")
-    rungs = tune.ladder(traffic, settings.rules, progress)
+    with progress_bar("thresholds") as progress:
+        rungs = tune.ladder(traffic, settings.rules, progress.update)
     chosen = tune.choose(rungs, rate)
     clips = _decoded(scored, settings)
     count = min(_ATTACKS, len(clips) // 2)
     costs = tune.cost(Material("yours", clips[:count], clips[count:]), settings.rules, chosen.rules)
 
-    unscored = len(prints) - len(traffic)
+    unscored = len(fingerprints) - len(traffic)
     lines = [f"From {len(traffic):,} genuine queries ({unscored:,} more were not scored):"]
     lines += [
         f"  {'>' if rung is chosen else ' '} {rung.step:4.2f} x thresholds: {rung.findings} false "

@@ -8,9 +8,9 @@ import numpy as np
 
 from dejavox.audio.decode import decode
 from dejavox.audio.wav import to_wav
-from dejavox.detect import harmonics
-from dejavox.detect.fbank import fbank
 from dejavox.errors import DejavoxError, Rejected
+from dejavox.features import harmonics
+from dejavox.features.fbank import fbank
 from dejavox.ingest.files import AUDIO_SUFFIXES, walk
 from dejavox_schemas.public import Query
 

@@ -7,9 +7,9 @@ from fastdtw import fastdtw
 from numpy.typing import NDArray
 
 from dejavox.audio import Samples
-from dejavox.detect import harmonics, signature
-from dejavox.detect.fbank import Frames, fbank
-from dejavox.detect.screen import align, screen
+from dejavox.features import harmonics, signature
+from dejavox.features.fbank import Frames, fbank
+from dejavox.matching.local_dtw import align, peaks
 
 # FastDTW is slow, and 8 s is as much as a picture can show.
 _FRAMES = 256
@@ -49,12 +49,12 @@ def _shape(levels: Frames) -> Frames:
 
 
 def _shared_stretch(first: Frames, second: Frames) -> tuple[slice, slice]:
-    """As the detector's screen finds it, or the two beginnings if it finds none."""
+    """As the detector's local DTW finds it, or the two beginnings if it finds none."""
     speech = [harmonics.speech(energies) for energies in (first, second)]
     signatures = [signature.signature(frames) for frames in speech if frames is not None]
     if len(signatures) == 2:
-        ((_, *ends),) = screen(signatures[0], signatures[1:])
-        starts = [max(end + 1 - _FRAMES, 0) for end in ends]
+        (peak,) = peaks(signatures[0], signatures[1:])
+        starts = [max(end + 1 - _FRAMES, 0) for end in (peak.new_end, peak.old_end)]
         size = signature.FRAME_BYTES
         found = align(
             *(

@@ -8,9 +8,9 @@ from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
 from dejavox import pages
-from dejavox.detect.fbank import FRAMES_PER_SECOND, Frames
 from dejavox.explain.case import Exhibit
 from dejavox.explain.comparison import Comparison
+from dejavox.features.fbank import FRAMES_PER_SECOND, Frames
 
 _DECISIONS = {
     False: ("rejected", "#2f6db5", "o"),

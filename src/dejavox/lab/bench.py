@@ -1,18 +1,21 @@
 """The detector on a bench: the product's own stages, fed by the lab, with a clock of its own."""
 
 import itertools
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from dejavox import thresholds
 from dejavox.audio.wav import to_wav
-from dejavox.detect.fingerprint import Fingerprinter
-from dejavox.detect.rules import Rules
-from dejavox.embedded import Embedded
+from dejavox.rules import Rules
+from dejavox.runtime.embedded import Embedded
+from dejavox.stages.fingerprint import Fingerprinter
 from dejavox_schemas.finding import Activity, Finding
 from dejavox_schemas.internal import Fingerprint, KeyKind, Position
 from dejavox_schemas.public import Query, Verdict
@@ -20,7 +23,7 @@ from dejavox_schemas.public import Query, Verdict
 _START_S = 1_700_000_000
 
 
-class Press:
+class LabFingerprinter:
     """Turns samples into fingerprints. Any number of benches may then be shown one."""
 
     def __init__(self, rules: Rules, seed: int) -> None:
@@ -44,21 +47,36 @@ class Variant:
     name: str
     rules: Rules
     without: KeyKind | None = None
+    other_thresholds: Mapping[str, float] = field(default_factory=dict)
+    """Other values for some of `dejavox.thresholds`, which hold only while this variant runs."""
+
+    def bench(self) -> "Bench":
+        return Bench(self.rules, self.without, self.other_thresholds)
 
 
 class Bench:
-    def __init__(self, rules: Rules, without: KeyKind | None = None) -> None:
-        self._alerts: list[Finding] = []
-        self._without = without
-        self._stages = Embedded(rules, self._alerts.append)
+    """The clock follows the times of the queries that it is shown."""
+
+    def __init__(
+        self,
+        rules: Rules,
+        without: KeyKind | None = None,
+        other_thresholds: Mapping[str, float] | None = None,
+    ) -> None:
+        self._without, self._other_thresholds = without, other_thresholds
         self._now_ms = 0
-        self.is_flagged = self._stages.is_flagged
+        self._embedded = Embedded(rules, lambda: self._now_ms)
 
     def show(self, fingerprint: Fingerprint) -> Verdict:
         postings = [posting for posting in fingerprint.postings if posting.kind != self._without]
-        self._now_ms = max([self._now_ms, *(posting.sighting.time_ms for posting in postings)])
-        shown = msgspec.structs.replace(fingerprint, postings=postings)
-        return self._stages.check(shown, self._now_ms)
+        self._now_ms = max([self._now_ms, *(posting.query.time_ms for posting in postings)])
+        other = self._other_thresholds
+        with mock.patch.dict(vars(thresholds), other) if other else nullcontext():
+            return self._embedded.check(msgspec.structs.replace(fingerprint, postings=postings))
+
+    def is_flagged(self, fingerprint: Fingerprint) -> bool:
+        """As known now: a campaign's first members are flagged only once it has a finding."""
+        return self._embedded.verdict_for(fingerprint) is not None
 
     def stride(self, traffic: Iterable[tuple[Fingerprint, bool]]) -> int | None:
         """How many attack queries, marked True, it takes until one is flagged."""
@@ -70,6 +88,9 @@ class Bench:
         return None
 
     def findings(self) -> list[Finding]:
-        """The final state of each, leaving out those that merged into another. Ends the run."""
-        self._stages.finish(self._now_ms)
-        return [f for f in self._alerts if f.activity is Activity.CLOSE and not f.merged_into]
+        """The final state of each, leaving out the merged and the withdrawn. Ends the run."""
+        alerts: list[Finding] = []
+        self._embedded.finish()
+        self._embedded.deliver(alerts.append)
+        closes = (alert for alert in alerts if alert.activity is Activity.CLOSE)
+        return [f for f in closes if not f.merged_into and f.uid not in self._embedded.withdrawn]

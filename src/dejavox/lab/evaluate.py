@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from dejavox.detect.rules import Rules
 from dejavox.errors import DejavoxError
 from dejavox.lab import evasion, genuine, paging, plain, probing, situations, stats
 from dejavox.lab.attacks import ATTACKS
-from dejavox.lab.bench import Press, Variant
+from dejavox.lab.bench import LabFingerprinter, Variant
 from dejavox.lab.corpus import Clip, distinct
 from dejavox.lab.material import QUERY_SAMPLES, Material, material, readable, shuffled
-from dejavox.models import load_model
-from dejavox.whistler.calibration import rate_at_most
+from dejavox.oneshot.calibration import rate_at_most
+from dejavox.oneshot.models import load_model
+from dejavox.rules import Rules
 
 PARTS = ("genuine", "attacks", "disguises", "situations", "one-shot")
 
@@ -85,14 +85,16 @@ class Evaluation:
         return max(self._sets, key=lambda s: (np.median([len(x) for x in s.others]), s.name))
 
     @cached_property
-    def _presses(self) -> dict[str, Press]:
+    def _fingerprinters(self) -> dict[str, LabFingerprinter]:
         return {
-            "default": Press(dataclasses.replace(self.rules, profile="default"), self.seed),
-            "paper": Press(dataclasses.replace(self.rules, profile="paper"), self.seed),
+            "default": LabFingerprinter(
+                dataclasses.replace(self.rules, profile="default"), self.seed
+            ),
+            "paper": LabFingerprinter(dataclasses.replace(self.rules, profile="paper"), self.seed),
         }
 
     def _variants(self, profile: str, *, ablate: bool) -> list[Variant]:
-        rules = self._presses[profile].rules
+        rules = self._fingerprinters[profile].rules
         ablations = evasion.ablations(rules) if ablate and profile == "default" else []
         return [Variant(profile, rules), *ablations]
 
@@ -102,17 +104,17 @@ class Evaluation:
         for channel in genuine.CHANNELS:
             self.progress(f"Genuine traffic, {channel}")
             audio, row = genuine.through(traffic, channel), {}
-            for profile, press in self._presses.items():
-                prints = genuine.fingerprints(traffic, audio, press)
+            for profile, fingerprinter in self._fingerprinters.items():
+                fingerprints = genuine.fingerprint_all(traffic, audio, fingerprinter)
                 for variant in self._variants(profile, ablate=channel == genuine.CHANNELS[0]):
-                    row[variant.name] = genuine.measure(prints, variant)
+                    row[variant.name] = genuine.measure(fingerprints, variant)
             rows.append({"channel": channel, "detectors": row})
         self.progress("Similarity of pairs")
         similarity = {
             profile: genuine.similarities(
-                traffic, sets, press, pairs=self.size.pairs, seed=self.seed
+                traffic, sets, fingerprinter, pairs=self.size.pairs, seed=self.seed
             )
-            for profile, press in self._presses.items()
+            for profile, fingerprinter in self._fingerprinters.items()
         }
         return {"genuine": rows, "similarity": similarity}
 
@@ -136,7 +138,8 @@ class Evaluation:
                 )
                 runs = [run for run, _ in found]
                 detectors = {
-                    name: plain.measure(runs, press) for name, press in self._presses.items()
+                    name: plain.measure(runs, fingerprinter)
+                    for name, fingerprinter in self._fingerprinters.items()
                 }
                 rows.append({"attack": attack, "set": speech.name, "detectors": detectors})
                 if speech is self._longest and attack != "Kenansville":
@@ -177,12 +180,12 @@ class Evaluation:
                     both = scenario.name in evasion.AGAINST_PAPER and not rotating
                     for profile in _PROFILES[: 1 + both]:
                         variants = self._variants(profile, ablate=scenario.name in evasion.ABLATED)
-                        press = self._presses[profile]
+                        fingerprinter = self._fingerprinters[profile]
                         row |= evasion.measure(
                             scenario,
                             speech,
                             decoys,
-                            press,
+                            fingerprinter,
                             variants,
                             rotating=rotating,
                             seed=self.seed,
@@ -200,11 +203,11 @@ class Evaluation:
     def _situations(self) -> dict[str, Any]:
         own = shuffled([c for c in self._clips if c.set == self._longest.name], self.seed)
         speech = [x[: 3 * QUERY_SAMPLES] for _, x in readable(own, min(self.size.genuine, 200))]
-        press, outcomes = self._presses["default"], {}
+        fingerprinter, outcomes = self._fingerprinters["default"], {}
         for name, situation in situations.SITUATIONS.items():
             self.progress(name)
-            outcomes[name] = situation(speech, press, np.random.default_rng(self.seed))
-        if not self.quick and (reused := situations.reused_recordings(self.corpus, press)):
+            outcomes[name] = situation(speech, fingerprinter, np.random.default_rng(self.seed))
+        if not self.quick and (reused := situations.reused_recordings(self.corpus, fingerprinter)):
             outcomes["Recordings that the corpus marks as reused"] = reused
         rows = [
             {"situation": name, "right": right, "result": text}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from dejavox.audio import Samples
-from dejavox.detect.rules import Rules
 from dejavox.lab import probing, stats
 from dejavox.lab.attacks import fakebob
-from dejavox.lab.bench import Bench, Press, Variant
+from dejavox.lab.bench import LabFingerprinter, Variant
 from dejavox.lab.disguises import DISGUISES
 from dejavox.lab.material import Material
+from dejavox.rules import Rules
 from dejavox_schemas.internal import Fingerprint, KeyKind
 
 QUERIES = 40
@@ -45,6 +46,7 @@ SCENARIOS = [
 ABLATED = ("nothing", "decoy", "speed", "reverberation", "noise", "paired heavy mix")
 # `paper` misses nearly every disguise, and a miss costs all 40 queries, so it meets only these.
 AGAINST_PAPER = (*ABLATED, "gain", "padding", "beep")
+_EVERY_CLOSE_CALL_PASSES = {"STRAIGHT_SHARE": 0, "FASTDTW_CALLS": math.inf}
 
 
 def ablations(rules: Rules) -> list[Variant]:
@@ -56,7 +58,7 @@ def ablations(rules: Rules) -> list[Variant]:
     }
     return [
         *(Variant(f"without {name}", rules, kind) for kind, name in names.items()),
-        Variant("without FastDTW", dataclasses.replace(rules, fastdtw=False)),
+        Variant("without FastDTW", rules, other_thresholds=_EVERY_CLOSE_CALL_PASSES),
         Variant("without close calls", dataclasses.replace(rules, close_score=rules.match_score)),
     ]
 
@@ -65,18 +67,18 @@ def measure(
     scenario: Scenario,
     speech: Material,
     decoys: Sequence[Samples],
-    press: Press,
+    fingerprinter: LabFingerprinter,
     variants: Sequence[Variant],
     *,
     rotating: bool,
     seed: int,
 ) -> dict[str, dict[str, Any]]:
-    """For each variant, which must all be of the press's profile."""
+    """For each variant, which must all be of the fingerprinter's profile."""
     found: dict[str, list[int | None]] = {variant.name: [] for variant in variants}
     for number in range(len(speech.stolen)):
-        traffic = _traffic(scenario, speech, decoys, press, rotating, [seed, number])
+        traffic = _traffic(scenario, speech, decoys, fingerprinter, rotating, [seed, number])
         for variant, copy in zip(variants, itertools.tee(traffic, len(variants)), strict=True):
-            found[variant.name].append(Bench(variant.rules, variant.without).stride(copy))
+            found[variant.name].append(variant.bench().stride(copy))
     return {name: stats.strides(strides) for name, strides in found.items()}
 
 
@@ -84,14 +86,14 @@ def _traffic(
     scenario: Scenario,
     speech: Material,
     decoys: Sequence[Samples],
-    press: Press,
+    fingerprinter: LabFingerprinter,
     rotating: bool,
     seed: list[int],
 ) -> Iterator[tuple[Fingerprint, bool]]:
     rng = np.random.default_rng(seed)
     genuine = (speech.others[i] for i in rng.permutation(len(speech.others)))
     for clip in itertools.islice(genuine, _HISTORY):
-        yield press(clip, speaker="victim"), False
+        yield fingerprinter(clip, speaker="victim"), False
     sent = probing.queries(
         fakebob,
         speech.stolen[seed[1]],
@@ -103,11 +105,11 @@ def _traffic(
     for n, query in enumerate(itertools.islice(sent, QUERIES)):
         at_s = (n + 1) * scenario.interval_s
         who = {"speaker": f"victim-{n}" if rotating else "victim", "source": f"s{n * rotating}"}
-        yield press(query, at_s, **who), True
+        yield fingerprinter(query, at_s, **who), True
         for clip in itertools.islice(genuine, scenario.between):
-            yield press(clip, at_s, **who), False
+            yield fingerprinter(clip, at_s, **who), False
         for _ in range(scenario.flood):
-            yield press(splice(speech.others, rng, pieces=4), at_s, **who), False
+            yield fingerprinter(splice(speech.others, rng, pieces=4), at_s, **who), False
 
 
 def splice(clips: Sequence[Samples], rng: np.random.Generator, pieces: int) -> Samples:

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from dejavox.audio import Samples, effects
-from dejavox.detect import paper
-from dejavox.detect.screen import screen
 from dejavox.lab import probing
 from dejavox.lab.attacks import fakebob
-from dejavox.lab.bench import Bench, Press, Variant
+from dejavox.lab.bench import LabFingerprinter, Variant
 from dejavox.lab.corpus import Clip
 from dejavox.lab.disguises import DISGUISES
 from dejavox.lab.material import QUERY_SAMPLES, Material
-from dejavox.whistler.calibration import rate_at_most
+from dejavox.matching import paper
+from dejavox.matching.local_dtw import peaks
+from dejavox.oneshot.calibration import rate_at_most
 from dejavox_schemas.internal import Fingerprint
 
 CHANNELS = ("as recorded", "g711", "opus")
@@ -29,32 +29,37 @@ def through(traffic: Traffic, channel: str) -> list[Samples | bytes]:
     return [effects.encode(x, *codec) if codec else x for _, x in traffic]
 
 
-def fingerprints(
-    traffic: Traffic, audio: Sequence[Samples | bytes], press: Press
+def fingerprint_all(
+    traffic: Traffic, audio: Sequence[Samples | bytes], fingerprinter: LabFingerprinter
 ) -> list[Fingerprint]:
     """A known speaker is one account. Where the corpus names none, each clip has its own."""
     return [
-        press(data, n, speaker=f"{clip.set}/{clip.speaker or n}", source="gateway")
+        fingerprinter(data, n, speaker=f"{clip.set}/{clip.speaker or n}", source="gateway")
         for n, ((clip, _), data) in enumerate(zip(traffic, audio, strict=True))
     ]
 
 
-def measure(prints: Sequence[Fingerprint], variant: Variant) -> dict[str, Any]:
-    bench = Bench(variant.rules, variant.without)
-    verdicts = Counter(bench.show(fingerprint).verdict for fingerprint in prints)
-    flagged = sum(map(bench.is_flagged, prints))
+def measure(fingerprints: Sequence[Fingerprint], variant: Variant) -> dict[str, Any]:
+    bench = variant.bench()
+    verdicts = Counter(bench.show(fingerprint).verdict for fingerprint in fingerprints)
+    flagged = sum(map(bench.is_flagged, fingerprints))
     return {
-        "queries": len(prints),
+        "queries": len(fingerprints),
         "findings": len(bench.findings()),
         "flagged": flagged,
-        "fpr": flagged / len(prints),
-        "fpr_bound": rate_at_most(flagged, len(prints)),
-        "unscorable": verdicts["unscorable"] / len(prints),
+        "fpr": flagged / len(fingerprints),
+        "fpr_bound": rate_at_most(flagged, len(fingerprints)),
+        "unscorable": verdicts["unscorable"] / len(fingerprints),
     }
 
 
 def similarities(
-    traffic: Traffic, sets: Sequence[Material], press: Press, *, pairs: int, seed: int
+    traffic: Traffic,
+    sets: Sequence[Material],
+    fingerprinter: LabFingerprinter,
+    *,
+    pairs: int,
+    seed: int,
 ) -> dict[str, list[float]]:
     """The profile's own measure, on pairs that are as alike as genuine ones get and on attacks."""
     rng = np.random.default_rng(seed)
@@ -76,13 +81,13 @@ def similarities(
         groups[f"attack, {label}"] = [(next(run), next(run)) for run in runs]
 
     def measured(a: Samples, b: Samples) -> list[float]:
-        x, y = (press(clip, speaker="one") for clip in (a, b))
+        x, y = (fingerprinter(clip, speaker="one") for clip in (a, b))
         if {x.outcome, y.outcome} != {"scored"}:
             return []
-        first, second = x.postings[0].frames, y.postings[0].frames
-        if press.rules.profile == "paper":
+        first, second = x.postings[0].features, y.postings[0].features
+        if fingerprinter.rules.profile == "paper":
             return [paper.distance(first, second)]
-        return [screen(first, [second])[0][0]]
+        return [peaks(first, [second])[0].score]
 
     return {
         label: [round(value, 2) for pair in group for value in measured(*pair)]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dejavox.detect.chance import beyond_chance
+from dejavox.stages.campaign.flag_rate import beyond_chance
 
 _CUSTOMERS = 200_000
 _QUERIES = (1, 3, 10, 30)

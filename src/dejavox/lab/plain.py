@@ -7,10 +7,10 @@ from typing import Any
 
 from dejavox.audio import Samples
 from dejavox.lab import probing, stats
-from dejavox.lab.bench import Bench, Press
+from dejavox.lab.bench import Bench, LabFingerprinter
 from dejavox.lab.material import Material
 from dejavox.lab.probing import Victim
-from dejavox.models import SpeakerModel
+from dejavox.oneshot.models import SpeakerModel
 
 
 def traces(
@@ -34,20 +34,22 @@ def traces(
     return found
 
 
-def measure(runs: Sequence[Sequence[Samples]], press: Press) -> dict[str, Any]:
+def measure(runs: Sequence[Sequence[Samples]], fingerprinter: LabFingerprinter) -> dict[str, Any]:
     """A query is missed if it is still not flagged when its attack ends, as the paper counts."""
     strides: list[int | None] = []
     later = later_flagged = missed = 0
     started = time.process_time()
     for run in runs:
-        bench = Bench(press.rules)
-        prints = [press(x, n, speaker=f"victim-{n}", source=f"s{n}") for n, x in enumerate(run)]
-        flagged = [bool(bench.show(fingerprint).campaign) for fingerprint in prints]
+        bench = Bench(fingerprinter.rules)
+        fingerprints = [
+            fingerprinter(x, n, speaker=f"victim-{n}", source=f"s{n}") for n, x in enumerate(run)
+        ]
+        flagged = [bool(bench.show(fingerprint).campaign) for fingerprint in fingerprints]
         stride = flagged.index(True) + 1 if any(flagged) else None
         strides.append(stride)
         later += len(flagged[stride:]) if stride else 0
         later_flagged += sum(flagged[stride:]) if stride else 0
-        missed += sum(not bench.is_flagged(fingerprint) for fingerprint in prints)
+        missed += sum(not bench.is_flagged(fingerprint) for fingerprint in fingerprints)
     queries = sum(map(len, runs))
     return stats.strides(strides) | {
         "queries": queries,

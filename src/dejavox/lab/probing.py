@@ -13,7 +13,7 @@ from dejavox.audio import Samples
 from dejavox.lab import disguises
 from dejavox.lab.attacks import ATTACKS, Attack
 from dejavox.lab.disguises import Disguise
-from dejavox.models import SpeakerModel
+from dejavox.oneshot.models import SpeakerModel
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def _similarity(results: dict[str, Any]) -> str:
     panels = (
         (
             "default",
-            "screen score (higher is closer)",
+            "local DTW score (higher is closer)",
             (rules["close_score"], rules["match_score"]),
         ),
         ("paper", "FastDTW distance (lower is closer)", (rules["paper_distance"],)),

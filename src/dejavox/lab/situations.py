@@ -9,54 +9,64 @@ import numpy as np
 from dejavox.audio import RATE, Samples, effects
 from dejavox.lab import probing
 from dejavox.lab.attacks import fakebob
-from dejavox.lab.bench import Bench, Press
+from dejavox.lab.bench import Bench, LabFingerprinter
 from dejavox.lab.corpus import Clip
 from dejavox.lab.material import QUERY_SAMPLES, readable
 from dejavox_schemas.finding import Kind, Severity
 from dejavox_schemas.internal import Fingerprint
 
 Outcome = tuple[bool, str]
-Situation = Callable[[Sequence[Samples], Press, np.random.Generator], Outcome]
+Situation = Callable[[Sequence[Samples], LabFingerprinter, np.random.Generator], Outcome]
 
 
-def silence_and_tones(speech: Sequence[Samples], press: Press, rng: np.random.Generator) -> Outcome:
+def silence_and_tones(
+    speech: Sequence[Samples], fingerprinter: LabFingerprinter, rng: np.random.Generator
+) -> Outcome:
     sounds = [effects.tone(hz, 3, level) for hz, level in ((0, 0), (440, 0.3), (1000, 0.1))]
     sounds.append(effects.tone(697, 3, 0.2) + effects.tone(1209, 3, 0.2))
     noisy = [x + rng.normal(0, hiss, len(x)) for x in sounds for hiss in (0, 1e-4, 1e-3) * 4]
-    return _no_finding((press(x, n, speaker=f"c{n % 4}") for n, x in enumerate(noisy)), press)
+    return _no_finding(
+        (fingerprinter(x, n, speaker=f"c{n % 4}") for n, x in enumerate(noisy)), fingerprinter
+    )
 
 
 def retries_and_buffers(
-    speech: Sequence[Samples], press: Press, rng: np.random.Generator
+    speech: Sequence[Samples], fingerprinter: LabFingerprinter, rng: np.random.Generator
 ) -> Outcome:
-    prints = []
+    fingerprints = []
     for n, x in enumerate(speech[:30]):
         if n % 3 == 0:
-            prints += [press(x, 3600 * k, call=f"call-{n}") for k in range(4)]
+            fingerprints += [fingerprinter(x, 3600 * k, call=f"call-{n}") for k in range(4)]
         elif n % 3 == 1:
-            prints += [press(x, 20 * k, speaker=f"c{n}") for k in range(10)]
+            fingerprints += [fingerprinter(x, 20 * k, speaker=f"c{n}") for k in range(10)]
         else:
             buffers = [x[: len(x) * k // 3] for k in (1, 2, 3)]
-            prints += [press(b, speaker=f"c{n}", call=f"call-{n}") for b in buffers]
-    return _no_finding(prints, press)
+            fingerprints += [fingerprinter(b, speaker=f"c{n}", call=f"call-{n}") for b in buffers]
+    return _no_finding(fingerprints, fingerprinter)
 
 
-def one_gateway(speech: Sequence[Samples], press: Press, rng: np.random.Generator) -> Outcome:
-    prints = []
+def one_gateway(
+    speech: Sequence[Samples], fingerprinter: LabFingerprinter, rng: np.random.Generator
+) -> Outcome:
+    fingerprints = []
     for n, x in enumerate(speech):
         again = [effects.through(x, "opus")] * (n % 20 == 0)
-        prints += [press(clip, n, speaker=f"c{n}", source="192.0.2.1") for clip in (x, *again)]
-    return _no_finding(prints, press)
+        fingerprints += [
+            fingerprinter(clip, n, speaker=f"c{n}", source="192.0.2.1") for clip in (x, *again)
+        ]
+    return _no_finding(fingerprints, fingerprinter)
 
 
-def shared_prompt(speech: Sequence[Samples], press: Press, rng: np.random.Generator) -> Outcome:
+def shared_prompt(
+    speech: Sequence[Samples], fingerprinter: LabFingerprinter, rng: np.random.Generator
+) -> Outcome:
     prompt, stolen, *callers = (x[:QUERY_SAMPLES] for x in speech)
     loudest = max(int(np.abs(prompt).argmax()) - RATE // 2, 0)
     prompt = prompt[loudest : loudest + RATE]
-    bench = Bench(press.rules)
+    bench = Bench(fingerprinter.rules)
 
     def call(x: Samples, speaker: str) -> Fingerprint:
-        return press(effects.noise(np.concatenate([prompt, x]), 40, rng), speaker=speaker)
+        return fingerprinter(effects.noise(np.concatenate([prompt, x]), 40, rng), speaker=speaker)
 
     # Callers start to come back only after there has been a chance to learn the prompt.
     accounts = [f"c{n if n < 20 else n % 10}" for n in range(len(callers))]
@@ -75,13 +85,13 @@ def shared_prompt(speech: Sequence[Samples], press: Press, rng: np.random.Genera
 
 
 def replay_hours_later(
-    speech: Sequence[Samples], press: Press, rng: np.random.Generator
+    speech: Sequence[Samples], fingerprinter: LabFingerprinter, rng: np.random.Generator
 ) -> Outcome:
-    bench, used = Bench(press.rules), speech[:20]
+    bench, used = Bench(fingerprinter.rules), speech[:20]
     for n, x in enumerate(used):
-        bench.show(press(x, n, speaker=f"c{n}", accepted=True))
+        bench.show(fingerprinter(x, n, speaker=f"c{n}", accepted=True))
     caught = sum(
-        bench.show(press(x, 5 * 3600, speaker=f"c{n}")).verdict == "adversarial"
+        bench.show(fingerprinter(x, 5 * 3600, speaker=f"c{n}")).verdict == "adversarial"
         for n, x in enumerate(used)
     )
     critical = sum(
@@ -90,10 +100,12 @@ def replay_hours_later(
     return caught == critical == len(used), f"{critical} of {len(used)} gave a critical finding"
 
 
-def mostly_unscorable(speech: Sequence[Samples], press: Press, rng: np.random.Generator) -> Outcome:
-    bench = Bench(press.rules)
+def mostly_unscorable(
+    speech: Sequence[Samples], fingerprinter: LabFingerprinter, rng: np.random.Generator
+) -> Outcome:
+    bench = Bench(fingerprinter.rules)
     for n in range(40):
-        bench.show(press(effects.noise(speech[0], -25, rng) / 30, n, speaker="victim"))
+        bench.show(fingerprinter(effects.noise(speech[0], -25, rng) / 30, n, speaker="victim"))
     kinds = [finding.kind for finding in bench.findings()]
     return kinds == [Kind.UNSCORABLE], f"findings: {', '.join(kinds) or 'none'}"
 
@@ -108,25 +120,27 @@ SITUATIONS: dict[str, Situation] = {
 }
 
 
-def reused_recordings(clips: list[Clip], press: Press) -> Outcome | None:
+def reused_recordings(clips: list[Clip], fingerprinter: LabFingerprinter) -> Outcome | None:
     """Where the corpus labels groups of three or more clips as one recording, in either half."""
     sizes = Counter((clip.set, clip.recording) for clip in clips)
     groups = {key for key, size in sizes.items() if size >= 3}
     if not groups:
         return None
-    bench, sets = Bench(press.rules), {name for name, _ in groups}
-    prints = [(clip, press(x)) for clip, x in readable([c for c in clips if c.set in sets])]
-    for _, fingerprint in prints:
+    bench, sets = Bench(fingerprinter.rules), {name for name, _ in groups}
+    fingerprints = [
+        (clip, fingerprinter(x)) for clip, x in readable([c for c in clips if c.set in sets])
+    ]
+    for _, fingerprint in fingerprints:
         bench.show(fingerprint)
-    flagged = {(clip.set, clip.recording) for clip, f in prints if bench.is_flagged(f)}
+    flagged = {(clip.set, clip.recording) for clip, f in fingerprints if bench.is_flagged(f)}
     return flagged == groups, (
         f"{len(flagged & groups)} of {len(groups)} groups found, and {len(flagged - groups)} "
         f"other recordings flagged"
     )
 
 
-def _no_finding(prints: Iterable[Fingerprint], press: Press) -> Outcome:
-    bench = Bench(press.rules)
-    count = len([bench.show(fingerprint) for fingerprint in prints])
+def _no_finding(fingerprints: Iterable[Fingerprint], fingerprinter: LabFingerprinter) -> Outcome:
+    bench = Bench(fingerprinter.rules)
+    count = len([bench.show(fingerprint) for fingerprint in fingerprints])
     findings = len(bench.findings())
     return not findings, f"{findings} findings in {count} queries"

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dejavox.detect.rules import Rules
 from dejavox.lab import evasion
-from dejavox.lab.bench import Bench, Press, Variant
+from dejavox.lab.bench import Bench, LabFingerprinter, Variant
 from dejavox.lab.material import Material
-from dejavox.whistler.calibration import rate_at_most
+from dejavox.oneshot.calibration import rate_at_most
+from dejavox.rules import Rules
 from dejavox_schemas.finding import Kind
 from dejavox_schemas.internal import Fingerprint
 
@@ -28,12 +28,11 @@ class Rung:
 
 
 def ladder(
-    traffic: Sequence[Fingerprint], rules: Rules, progress: Callable[[str], None]
+    traffic: Sequence[Fingerprint], rules: Rules, progress: Callable[[], object]
 ) -> list[Rung]:
     """Every probing finding counts as false. Replays do not depend on a threshold."""
     rungs = []
     for step in _STEPS:
-        progress(f"Trying {step} times the thresholds")
         stepped = dataclasses.replace(
             rules,
             match_score=round(rules.match_score * step),
@@ -45,6 +44,7 @@ def ladder(
             bench.show(fingerprint)
         findings = sum(finding.kind is Kind.PROBING for finding in bench.findings())
         rungs.append(Rung(step, stepped, findings, rate_at_most(findings, len(traffic))))
+        progress()
     return rungs
 
 
@@ -62,10 +62,19 @@ def choose(rungs: list[Rung], rate: float) -> Rung:
 
 def cost(speech: Material, before: Rules, after: Rules) -> dict[str, dict[str, dict[str, Any]]]:
     """By disguise, for FakeBob's opening queries on the user's own clips at one account."""
-    press, variants = Press(before, 0), [Variant("before", before), Variant("after", after)]
+    fingerprinter, variants = (
+        LabFingerprinter(before, 0),
+        [Variant("before", before), Variant("after", after)],
+    )
     return {
         name: evasion.measure(
-            evasion.Scenario(name, name), speech, (), press, variants, rotating=False, seed=0
+            evasion.Scenario(name, name),
+            speech,
+            (),
+            fingerprinter,
+            variants,
+            rotating=False,
+            seed=0,
         )
         for name in _COSTED
     }

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import filelock
 
-from dejavox.deployment import Deployment
 from dejavox.errors import DejavoxError
 from dejavox.settings import Settings
+from dejavox.state.deployment import Deployment
 from dejavox.state.rocks import RocksStore
 
 

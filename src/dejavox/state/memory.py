@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from dejavox.state.table import Write
+from dejavox.state.table import Pinned, Write
 
 
 class MemoryStore:
@@ -23,18 +23,26 @@ class MemoryStore:
                 self._groups.setdefault(group, {})[slot] = value
                 self._expiries[group, slot] = expires_ms
 
-    def sweep(self, now_ms: int, limit: int) -> int:
+    def set_keep(self, keep_ms: int, now_ms: int) -> None:
+        """This store ends with its process, so it holds no rows from under another window."""
+
+    def sweep(self, now_ms: int, limit: int, pinned: Pinned) -> int:
         swept = 0
         while self._expiries and swept < limit:
             row, expires_ms = next(iter(self._expiries.items()))
             if expires_ms > now_ms:
                 break
-            self._delete(*row)
+            if pinned(self, *row):
+                del self._expiries[row]
+            else:
+                self._delete(*row)
             swept += 1
         return swept
 
+    def purge(self, now_ms: int, every_ms: int) -> None:
+        """There are no files."""
+
     def _delete(self, group: bytes, slot: bytes) -> None:
-        if self._expiries.pop((group, slot), None) is not None:
-            del self._groups[group][slot]
-            if not self._groups[group]:
-                del self._groups[group]
+        self._expiries.pop((group, slot), None)
+        if self._groups.get(group, {}).pop(slot, None) is not None and not self._groups[group]:
+            del self._groups[group]

@@ -1,10 +1,12 @@
-"""The RocksDB store, for one partition of a worker or one table of an embedded run.
+"""The RocksDB store, for one partition of a worker or for all of an embedded run.
 
-    r <group> <slot>           ->  <expiry> <value>    a row
-    x <expiry> <group> <slot>  ->                      an index of rows by expiry
-    m <name>                   ->  a number            the changelog offset, the last purge
+    r <group> <slot>          ->  <stamp> <value>    a row
+    x <stamp> <group> <slot>  ->                     an index of rows by stamp
+    m <name>                  ->  a number           facts about the store
 
-Expiries are 8 bytes, big-endian, so the index is in order of time.
+A stamp is 8 bytes, big-endian, so the index is in order of time. It is when the row would expire
+under the store's first window. When the window changes, no row is rewritten: the store records the
+difference as its *shift*, and a row expires at its stamp less the shift.
 """
 
 import functools
@@ -14,9 +16,9 @@ from pathlib import Path
 
 import rocksdict
 
-from dejavox.state.table import GROUP_BYTES, Write
+from dejavox.state.table import GROUP_BYTES, Pinned, Write
 
-_OFFSET, _PURGED = b"m offset", b"m purged"
+_OFFSET, _PURGED, _KEEP, _SHIFT = b"m offset", b"m purged", b"m keep", b"m shift"
 
 
 @functools.cache
@@ -49,8 +51,9 @@ class RocksStore:
         self._in_group.set_prefix_same_as_start(True)
         self._in_order = rocksdict.ReadOptions()
         self._in_order.set_total_order_seek(True)
-        # Starting here steps over no tombstones that earlier sweeps left.
+        # A sweep starts where the last one ended, so as not to step over its tombstones.
         self._swept_to = b"x"
+        self._shift_ms = self._number(_SHIFT) or 0
         self._purging: threading.Thread | None = None
 
     @property
@@ -72,16 +75,32 @@ class RocksStore:
             if value is None:
                 batch.delete(b"r" + group + slot)
             else:
-                expiry = expires_ms.to_bytes(8)
-                batch.put(b"r" + group + slot, expiry + value)
-                batch.put(index := b"x" + expiry + group + slot, b"")
+                stamp = (expires_ms + self._shift_ms).to_bytes(8)
+                batch.put(b"r" + group + slot, stamp + value)
+                batch.put(index := b"x" + stamp + group + slot, b"")
                 self._swept_to = min(self._swept_to, index)
         if offset is not None:
             batch.put(_OFFSET, b"%d" % offset)
         self._db.write(batch)
 
-    def sweep(self, now_ms: int, limit: int) -> int:
-        end = b"x" + (now_ms + 1).to_bytes(8)
+    def set_keep(self, keep_ms: int, now_ms: int) -> None:
+        earlier_keep_ms = self._number(_KEEP)
+        if earlier_keep_ms is None:
+            # The window was not recorded. No row was written later than now, so the last stamp
+            # shows how long it was at least.
+            last = self._db.keys(backwards=True, from_key=b"y", read_opt=self._in_order)
+            index = next(iter(last), b"")
+            assert isinstance(index, bytes)
+            stamp_ms = int.from_bytes(index[1:9]) if index.startswith(b"x") else 0
+            earlier_keep_ms = max(keep_ms, stamp_ms - now_ms)
+        self._shift_ms += earlier_keep_ms - keep_ms
+        batch = rocksdict.WriteBatch(raw_mode=True)
+        batch.put(_KEEP, b"%d" % keep_ms)
+        batch.put(_SHIFT, b"%d" % self._shift_ms)
+        self._db.write(batch)
+
+    def sweep(self, now_ms: int, limit: int, pinned: Pinned) -> int:
+        end = b"x" + max(now_ms + self._shift_ms + 1, 0).to_bytes(8)
         batch = rocksdict.WriteBatch(raw_mode=True)
         swept = 0
         for index in self._db.keys(from_key=self._swept_to, read_opt=self._in_order):
@@ -89,8 +108,10 @@ class RocksStore:
             self._swept_to = index
             if index >= end or swept == limit:
                 break
-            # A row that was written again has a later entry in the index.
-            if self._db.get(row := b"r" + index[9:], b"")[:8] == index[1:9]:  # type: ignore[index]
+            stamp, group, slot = index[1:9], index[9 : 9 + GROUP_BYTES], index[9 + GROUP_BYTES :]
+            stored = self._db.get(row := b"r" + group + slot) or b""
+            # A row that was written again has another stamp, and a later entry in the index.
+            if stored[:8] == stamp and not pinned(self, group, slot):
                 batch.delete(row)
             batch.delete(index)
             swept += 1

@@ -1,17 +1,21 @@
 """A stage's state, with its writes held back until its outputs are safe.
 
-A stage reads and writes a `Table`. The runner then (1) delivers the stage's outputs, (2) on Kafka,
-puts the sealed writes in the changelog, and (3) commits them to the store. So the store never
-knows of an alert that was not sent, or of a row that the changelog lacks.
+A stage reads and writes a `Table`. Its writes collect in batches, which reach the store only when
+the runtime commits them. So the store never knows of an alert that could still be lost, or of a
+row that the changelog lacks.
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import Protocol
 
 GROUP_BYTES = 12
 
 Write = tuple[bytes, bytes, bytes | None, int]
 """A group, a slot in it, the value or None to delete, and when the row expires (epoch ms)."""
+
+Pinned = Callable[["Store", bytes, bytes], bool]
+"""Given a store, a group and a slot, whether that row must stay although it has expired."""
 
 
 class Store(Protocol):
@@ -25,8 +29,17 @@ class Store(Protocol):
     def apply(self, writes: list[Write], offset: int | None = None) -> None:
         """Apply all or none, along with the changelog offset that they came from."""
 
-    def sweep(self, now_ms: int, limit: int) -> int:
-        """Delete expired rows, looking at no more than `limit`. Returns how many it looked at."""
+    def set_keep(self, keep_ms: int, now_ms: int) -> None:
+        """From now on every row, stored or new, expires this long after it was written."""
+
+    def sweep(self, now_ms: int, limit: int, pinned: Pinned) -> int:
+        """Delete expired rows, looking at no more than `limit`. Returns how many it looked at.
+
+        A pinned row stays until it is written again or deleted.
+        """
+
+    def purge(self, now_ms: int, every_ms: int) -> None:
+        """That often, make sure that deleted rows are no longer in any file."""
 
 
 class _Batch:
@@ -48,7 +61,7 @@ class Table:
     def __init__(self, store: Store, keep_ms: int) -> None:
         self.store = store
         self.now_ms = 0
-        """The time of the record in hand. The runner sets it."""
+        """The time that writes are stamped with. The runtime sets it."""
         self._keep_ms = keep_ms
         self._batches = deque([_Batch()])  # The last is open, and the rest are sealed.
 
@@ -76,15 +89,22 @@ class Table:
         batch.size += len(value or b"") + (-len(replaced[0] or b"") if replaced else 48)
         slots[slot] = (value, self.now_ms + self._keep_ms)
 
-    def seal(self, over_bytes: int = 0) -> list[Write]:
-        """Close the open batch, if it is that large. Call it only between a stage's steps."""
-        batch = self._batches[-1]
-        if batch.size <= over_bytes:
-            return []
-        self._batches.append(_Batch())
-        return batch.writes()
+    def seal(self, over_bytes: int = 0) -> None:
+        """Close the open batch, if it is that large. Call it only between a stage's messages."""
+        if self._batches[-1].size > over_bytes:
+            self._batches.append(_Batch())
 
-    def commit(self, offset: int | None = None) -> None:
-        """Move the oldest sealed batch to the store."""
+    def sealed(self) -> list[list[Write]]:
+        """The batches that are waiting to be committed, oldest first."""
+        return [batch.writes() for batch in self._batches][:-1]
+
+    def commit(self, offset: int) -> None:
+        """Move the oldest sealed batch to the store, now that the changelog has it at `offset`."""
         assert len(self._batches) > 1
         self.store.apply(self._batches.popleft().writes(), offset)
+
+    def commit_all(self) -> None:
+        """Move every write to the store in one step. This is for a table with no changelog."""
+        if writes := [write for batch in self._batches for write in batch.writes()]:
+            self.store.apply(writes)
+            self._batches = deque([_Batch()])

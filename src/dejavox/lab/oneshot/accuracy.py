@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dejavox.lab.oneshot.study import Study
 from dejavox.lab.oneshot.trials import Claim, Example
-from dejavox.whistler.rules import Rule, Scores, Task
+from dejavox.oneshot.rules import Rule, Scores, Task
 
 
 @dataclass(frozen=True)

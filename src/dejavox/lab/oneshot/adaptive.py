@@ -10,8 +10,8 @@ from torch.nn.functional import normalize, pad
 
 from dejavox.audio import Samples
 from dejavox.lab.oneshot.attacks import Chase, Search, as_sent, gradient
-from dejavox.whistler.distortions import Setting, steps
-from dejavox.whistler.rules import Linear
+from dejavox.oneshot.distortions import Setting, steps
+from dejavox.oneshot.rules import Linear
 
 _VARIANTS_A_STEP = 3
 # These only move or drop samples, so a ramp that goes through them shows where each came from.

@@ -15,7 +15,7 @@ from torch.nn.functional import normalize
 
 from dejavox.audio import RATE, Samples
 from dejavox.lab.oneshot import masking
-from dejavox.models import Differentiable
+from dejavox.oneshot.models import Differentiable
 
 Bars = Callable[[Tensor, Tensor], Tensor]
 """From some rows' numbers and embeddings, to the scores they must reach: shape (rows, bars)."""

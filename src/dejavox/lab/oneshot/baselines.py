@@ -14,10 +14,10 @@ from dejavox.lab import stats
 from dejavox.lab.oneshot.accuracy import Defence
 from dejavox.lab.oneshot.study import Plan, Study
 from dejavox.lab.oneshot.tasks import Recogniser
-from dejavox.models import Embeddings, SpeakerModel
-from dejavox.whistler.distortions import distort
-from dejavox.whistler.fitting import lowest
-from dejavox.whistler.rules import Scores, Task, ds
+from dejavox.oneshot.distortions import distort
+from dejavox.oneshot.fitting import lowest
+from dejavox.oneshot.models import Embeddings, SpeakerModel
+from dejavox.oneshot.rules import Scores, Task, ds
 
 _NEIGHBOURS = ("dither",) * 20
 _WAVEGUARD = ("Griffin-Lim 40 bands", "LPC order 20")

@@ -8,10 +8,10 @@ import numpy as np
 from dejavox import pages
 from dejavox.lab.oneshot.accuracy import Defence, accuracy
 from dejavox.lab.oneshot.study import FITTED_ON, Study
-from dejavox.whistler.calibration import Calibration
-from dejavox.whistler.distortions import steps
-from dejavox.whistler.fitting import POOL
-from dejavox.whistler.rules import Rule, Scores, Task, dds, ds
+from dejavox.oneshot.calibration import Calibration
+from dejavox.oneshot.distortions import steps
+from dejavox.oneshot.fitting import POOL
+from dejavox.oneshot.rules import Rule, Scores, Task, dds, ds
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from dejavox.lab.oneshot.accuracy import Defence, accuracy, share
 from dejavox.lab.oneshot.baselines import baselines
 from dejavox.lab.oneshot.study import Plan, Study
 from dejavox.lab.oneshot.trials import GALLERY, Claim, Example
-from dejavox.models import is_service
-from dejavox.whistler.rules import Linear, Task
+from dejavox.oneshot.models import is_service
+from dejavox.oneshot.rules import Linear, Task
 
 FULL = Plan(held_out_attempts=24)
 QUICK = Plan(seconds=1.6, trials=24, attempts=2, held_out_attempts=2, passes=5)

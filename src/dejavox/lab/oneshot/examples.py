@@ -14,8 +14,8 @@ from dejavox.audio import Samples
 from dejavox.lab.oneshot import attacks
 from dejavox.lab.oneshot.tasks import Recogniser
 from dejavox.lab.oneshot.trials import Attempt, Example
-from dejavox.models import Differentiable, Embeddings
-from dejavox.whistler.rules import Scores
+from dejavox.oneshot.models import Differentiable, Embeddings
+from dejavox.oneshot.rules import Scores
 
 _MARGIN = 0.005
 _CODE = ("adaptive", "attacks", "examples", "masking")

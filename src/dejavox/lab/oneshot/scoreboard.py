@@ -8,9 +8,9 @@ import numpy as np
 
 from dejavox.errors import DejavoxError
 from dejavox.lab.oneshot.trials import Claim
-from dejavox.whistler.distortions import UNDISTORTED, distort
-from dejavox.whistler.rules import Scores
-from dejavox.whistler.scoring import Match, Scorer
+from dejavox.oneshot.distortions import UNDISTORTED, distort
+from dejavox.oneshot.rules import Scores
+from dejavox.oneshot.scoring import Match, Scorer
 
 _BATCH = 128
 

@@ -13,10 +13,10 @@ from dejavox.lab.corpus import Clip
 from dejavox.lab.oneshot.scoreboard import Scoreboard, scores_of
 from dejavox.lab.oneshot.tasks import Recogniser, recogniser
 from dejavox.lab.oneshot.trials import Attempt, Claim, Example, Population, cut
-from dejavox.models import Differentiable, is_service, load_model
-from dejavox.whistler import fitting
-from dejavox.whistler.rules import PUBLISHED_VARIANTS, Linear, OneClass, Scores, Task
-from dejavox.whistler.scoring import Gallery, Scorer
+from dejavox.oneshot import fitting
+from dejavox.oneshot.models import Differentiable, is_service, load_model
+from dejavox.oneshot.rules import PUBLISHED_VARIANTS, Linear, OneClass, Scores, Task
+from dejavox.oneshot.scoring import Gallery, Scorer
 
 if TYPE_CHECKING:
     from dejavox.lab.oneshot.examples import Attacker
@@ -62,7 +62,7 @@ class Study:
         self.seen, self.held_out = (Population(p, rng, enrolled=is_service(model)) for p in pieces)
         self.scorer: Scorer
         if is_service(model):
-            from dejavox.whistler.service import Service
+            from dejavox.oneshot.service import Service
 
             self.scorer = Service(model, token)
         else:

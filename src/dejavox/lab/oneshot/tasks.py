@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dejavox.lab.oneshot.trials import GALLERY
-from dejavox.whistler.rules import Scores, Task
+from dejavox.oneshot.rules import Scores, Task
 
 FALSE_ACCEPTS = 0.01
 

@@ -10,8 +10,8 @@ from numpy.random import Generator
 from dejavox.audio import RATE, Samples
 from dejavox.errors import DejavoxError, Rejected
 from dejavox.lab.corpus import Clip, Half, distinct
-from dejavox.models import Embeddings, SpeakerModel, centroid
-from dejavox.whistler.rules import Task
+from dejavox.oneshot.models import Embeddings, SpeakerModel, centroid
+from dejavox.oneshot.rules import Task
 
 GALLERY = 5
 """The speakers that identification chooses among."""

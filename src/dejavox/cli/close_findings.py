@@ -1,0 +1,61 @@
+"""`dejavox close-findings`: tells the SIEM that every open finding is over, before an erasure."""
+
+import argparse
+import asyncio
+import sys
+from pathlib import Path
+
+from dejavox.alerts import Formatter
+from dejavox.cli import config
+from dejavox.cli.terminal import say
+from dejavox.errors import DejavoxError
+from dejavox.ingest.files import now_ms
+from dejavox.runtime.embedded import Embedded
+from dejavox.settings import Settings
+from dejavox.state.folder import open_state
+from dejavox_schemas.finding import Activity, Finding
+from dejavox_streams import closing
+
+_BECAUSE = "it was closed because the detector's history is being erased"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Stop the workers first, and give their settings. For the folder of `scan` or a Detector, "
+        "give --state instead of --broker: its closing alerts are printed."
+    )
+    config.add_flags(
+        parser, "broker", "name", "state", "profile", "channel", "secret", *config.ALERTS
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    settings = config.load(options)
+    # A worker's `state` may be in the same settings file, and holds only numbered folders.
+    if settings.state and Path(settings.state, "rows").is_dir() and not options.broker:
+        closed = _close_in_folder(settings)
+    elif options.state and not options.broker:
+        raise DejavoxError(
+            f"{options.state} is not the state of `scan` or of a Detector. "
+            f"For workers, give --broker."
+        )
+    else:
+        closed = asyncio.run(closing.close_findings(settings, _BECAUSE))
+    say(f"Findings closed: {closed:,}.")
+    return 0
+
+
+def _close_in_folder(settings: Settings) -> int:
+    closed = 0
+    with open_state(settings) as (store, secret):
+        formatter, embedded = Formatter(settings, secret), Embedded(settings.rules, now_ms, store)
+
+        def publish(finding: Finding) -> None:
+            nonlocal closed
+            sys.stdout.buffer.write(formatter(finding) + b"\n")
+            sys.stdout.buffer.flush()
+            closed += finding.activity is Activity.CLOSE
+
+        embedded.close_findings(_BECAUSE)
+        embedded.deliver(publish)
+    return closed

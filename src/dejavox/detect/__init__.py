@@ -1,1 +1,0 @@
-"""Detection, free of IO. A query passes through `fingerprint`, `cluster` and `campaign`."""

@@ -1,0 +1,1 @@
+"""Samples to features: FBANK, Ad-LSH, anchored keys and the signature."""

@@ -1,0 +1,142 @@
+"""Anchored keys: hashes of the stretches of a clip that the content itself picks.
+
+A window of 0.7 s slides over the clip's harmonic pattern. Secret random projections turn each
+window into several vectors, and the index and sign of a vector's largest element are one *symbol*,
+as in cross-polytope LSH. A key is a few symbols, taken at the window where they win most clearly:
+its *anchor*. Padding or added speech does not move an anchor, so disguised copies still share keys.
+"""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.ndimage import maximum_filter1d
+from scipy.special import ndtri
+
+from dejavox.features import harmonics
+from dejavox.features.compiled import compiled
+from dejavox.features.fbank import Frames
+
+# Symbols in each key. Coarse keys survive disguises; fine keys stay rare in a full store.
+FAMILIES = (3, 3, 5, 5)
+_SUFFIX_SYMBOLS = 2
+_SYMBOLS = sum(FAMILIES) + _SUFFIX_SYMBOLS
+_FEATURES = 64
+_BANDS = 32
+_LAGS = (1, 3)
+_ENVELOPE_BANDS = 15
+_TREND_FRAMES = 25
+# Features are summed in blocks of 2 frames, and pooled under a Hann window of 11 blocks.
+_BLOCK = 2
+_POOL = np.hanning(13)[1:-1].astype(np.float32)
+# An anchor is the strongest window within 1.5 s, and not far weaker than the clip's best.
+_REACH_BLOCKS = 23
+_WEAKEST = 0.7
+
+
+@dataclass(frozen=True)
+class Anchor:
+    family: int
+    symbols: bytes
+    frame: int
+
+    @property
+    def coarse(self) -> bool:
+        return len(self.symbols) == min(FAMILIES)
+
+
+def projections(secret: bytes) -> NDArray[np.float32]:
+    """Gaussian matrices of shape (lags, bands, features), from SHAKE so that they never change."""
+    shape = (len(_LAGS), _BANDS, _FEATURES + _SYMBOLS)
+    stream = hashlib.shake_256(b"dejavox anchors\0" + secret).digest(2 * int(np.prod(shape)))
+    uniform = (np.frombuffer(stream, "<u2") + 0.5) / 2**16
+    return np.asarray(ndtri(uniform), np.float32).reshape(shape)
+
+
+def anchors(
+    energies: Frames, matrices: NDArray[np.float32], first_frame: int = 0
+) -> tuple[list[Anchor], bytes]:
+    """A clip's anchors in time order, and two symbols of the whole clip, to add to Ad-LSH's key."""
+    halved = energies[:, ::2] + energies[:, 1::2]
+    z = harmonics.pattern(halved, bands=_ENVELOPE_BANDS, frames=_TREND_FRAMES)
+    z /= np.sqrt(np.linalg.norm(z, axis=1, keepdims=True) + 1)
+    blocks = _block_features(z, matrices)
+    symbols, peaks, rms = _symbols(blocks, _POOL)
+    peaks /= (rms + 0.3 * rms.max() + 1e-9)[:, None]
+    found, first = [], 0
+    for family, size in enumerate(FAMILIES):
+        own = slice(first, first + size)
+        first += size
+        strength = peaks[:, own].sum(axis=1)
+        best_nearby = maximum_filter1d(strength, 2 * _REACH_BLOCKS + 1)
+        last = -_REACH_BLOCKS - 1
+        for block in np.flatnonzero(
+            strength >= np.maximum(best_nearby, _WEAKEST * strength.max())
+        ).tolist():
+            if block - last > _REACH_BLOCKS:
+                found.append(
+                    Anchor(family, symbols[block, own].tobytes(), first_frame + block * _BLOCK)
+                )
+                last = block
+    whole, _, _ = _symbols(blocks.sum(axis=0, keepdims=True), _POOL)
+    return sorted(found, key=lambda anchor: anchor.frame), whole[0, first:].tobytes()
+
+
+@compiled
+def _block_features(z: Frames, matrices: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Shape (blocks, symbols, features): how projections of `z` turn from frame to later frame.
+
+    With u = Gz, feature k of symbol s is u[t,k] u[t+lag,k+s+1] - u[t,k+s+1] u[t+lag,k]. It is
+    antisymmetric in time, so a voice's average spectrum adds nothing to it.
+    """
+    frames = len(z)
+    blocks = np.zeros(((frames + _BLOCK - 1) // _BLOCK, _SYMBOLS, _FEATURES), np.float32)
+    for which, lag in enumerate(_LAGS):
+        u = np.zeros((frames, _FEATURES + _SYMBOLS), np.float32)
+        for t in range(frames):
+            row = u[t]
+            for band in range(_BANDS):
+                weights, level = matrices[which, band], z[t, band]
+                for k in range(len(row)):
+                    row[k] += weights[k] * level
+        for t in range(frames - lag):
+            now, later = u[t], u[t + lag]
+            for s in range(_SYMBOLS):
+                out, now_s, later_s = blocks[t // _BLOCK, s], now[s + 1 :], later[s + 1 :]
+                for k in range(len(out)):
+                    out[k] += now[k] * later_s[k] - now_s[k] * later[k]
+    return blocks
+
+
+@compiled
+def _symbols(
+    blocks: NDArray[np.float32], window: NDArray[np.float32]
+) -> tuple[NDArray[np.uint8], NDArray[np.float32], NDArray[np.float32]]:
+    """For each pooled window: every symbol, the size of its winning feature, and the RMS."""
+    count = len(blocks)
+    flat = blocks.reshape(count, -1)
+    symbols = np.zeros((count, _SYMBOLS), np.uint8)
+    peaks = np.zeros((count, _SYMBOLS), np.float32)
+    rms = np.zeros(count, np.float32)
+    pooled = np.empty(flat.shape[1], np.float32)
+    for centre in range(count):
+        pooled[:] = 0
+        first = centre - len(window) // 2
+        for b in range(max(first, 0), min(first + len(window), count)):
+            block, weight = flat[b], window[b - first]
+            for k in range(len(pooled)):
+                pooled[k] += weight * block[k]
+        power = np.float32(0)
+        for k in range(len(pooled)):
+            power += pooled[k] * pooled[k]
+        rms[centre] = np.sqrt(power / len(pooled))
+        for s in range(_SYMBOLS):
+            features = pooled[s * _FEATURES : (s + 1) * _FEATURES]
+            best, peak = 0, np.float32(0)
+            for k in range(_FEATURES):
+                if abs(features[k]) > peak:
+                    best, peak = k, abs(features[k])
+            symbols[centre, s] = 2 * best + (features[best] < 0)
+            peaks[centre, s] = peak
+    return symbols, peaks, rms

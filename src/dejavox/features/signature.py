@@ -1,0 +1,68 @@
+"""The bit-packed signature that two clips are compared by: 10 bytes a frame, 940 for 3 s.
+
+For each of 64 bands, a frame has the sign of the harmonic pattern. For each group of four bands it
+also has a *mark*, which says that the pattern there is strong enough for its signs to mean
+something. Band `4g + r` is sign bit `16r + g`, so four copies of the 16 marks, side by side, mask
+the signs.
+"""
+
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dejavox.features import harmonics
+from dejavox.features.fbank import Frames
+
+Signature: TypeAlias = bytes
+
+SignatureWords = NDArray[np.uint16]
+"""Shape (frames, 5): four words of signs, and one of marks."""
+
+FRAME_BYTES = 10
+
+_ENVELOPE_BANDS = 25
+_TREND_FRAMES = 5
+_MARKED_DB = 0.2
+
+
+def signature(energies: Frames) -> Signature:
+    """From 64 bands of energies that have had their floor added."""
+    pattern = harmonics.pattern(energies, bands=_ENVELOPE_BANDS, frames=_TREND_FRAMES)
+    groups = np.ascontiguousarray(pattern.reshape(-1, 16, 4).transpose(0, 2, 1))
+    marked = np.abs(groups).sum(axis=1, keepdims=True) > 4 * _MARKED_DB
+    bits = np.concatenate([(groups > 0) & marked, marked], axis=1)
+    return np.packbits(bits, bitorder="little").tobytes()
+
+
+def words(packed: Signature) -> SignatureWords:
+    return np.frombuffer(packed, "<u2").reshape(-1, 5)
+
+
+def frame_count(packed: Signature) -> int:
+    return len(packed) // FRAME_BYTES
+
+
+def cut(packed: Signature, centre: int, frames: int) -> Signature:
+    """Up to `frames` frames, as nearly centred on frame `centre` as the ends allow."""
+    start = max(0, min(centre - frames // 2, frame_count(packed) - frames))
+    return packed[start * FRAME_BYTES : (start + frames) * FRAME_BYTES]
+
+
+def blank(packed: Signature, start: int, stop: int) -> Signature:
+    """A copy in which those frames have no marks, and so match nothing."""
+    frames = words(packed).copy()
+    frames[max(start, 0) : stop] = 0
+    return frames.tobytes()
+
+
+def unpack(packed: Signature) -> NDArray[np.int8]:
+    """Shape (frames, 64), with 1 or -1 for a marked band and 0 for any other."""
+    bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little").view(np.int8)
+    planes = bits.reshape(-1, 5, 16)
+    return ((2 * planes[:, :4] - 1) * planes[:, 4:]).reshape(-1, 64)
+
+
+def marked_bands(packed: Signature) -> int:
+    """How much the signature holds: the marked bands of all its frames."""
+    return 4 * int(np.bitwise_count(words(packed)[:, 4]).sum())

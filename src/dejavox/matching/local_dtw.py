@@ -1,0 +1,155 @@
+"""Local DTW over two signatures: the stretch on which they agree best, in microseconds a pair.
+
+This is Smith and Waterman's local alignment, with DTW's steps. For new frame `i` and old frame `j`,
+
+    gain(i, j)  = agreeing bands - 1.25 * disagreeing bands - 3/16 * marked bands of both frames
+    score(i, j) = max(0,
+                      gain(i, j) + score(i - 1, j - 1),
+                      gain(i, j) + score(i - 2, j - 1) - 36,
+                      score(i, j - 1) - 36)
+
+Unrelated speech has a negative gain on average and so stays near zero. Only a stretch of close
+agreement builds a score. A step off the diagonal costs 36, because a copy keeps time.
+
+For example, if `a` is 32 frames of other speech followed by a copy of `b`, then `align(a, b)` has a
+score in the thousands, and `new - old` is 32 all along its path.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import numpy as np
+from msgspec import Struct
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from dejavox.features import signature
+from dejavox.features.compiled import compiled
+from dejavox.features.signature import Signature, SignatureWords
+
+# The compiled loops keep scores as whole sixteenths.
+_AGREE, _DISAGREE, _MARKED, _STEP = 16, 20, 3, 36 * 16
+_FRAME_BITS = 24
+
+_Words = NDArray[np.int64]
+
+
+class Peak(Struct, frozen=True, gc=False):
+    """The best score of two signatures, and the frame of each at which that stretch ends."""
+
+    score: float
+    new_end: int
+    old_end: int
+
+
+class Alignment(Struct, frozen=True):
+    """The best-scoring stretch of two signatures."""
+
+    score: float
+    new: _Words
+    old: _Words
+    """The path: at step `k`, frame `new[k]` lies against frame `old[k]`."""
+    running: _Words
+    """The score so far at each step, in sixteenths."""
+    agreement: float
+    """Along the path, from 1 for equal frames to 0 for unrelated ones."""
+    share: float
+    """The share of the old signature's marked bands that the path spans."""
+
+
+def peaks(new: Signature, olds: Sequence[Signature]) -> list[Peak]:
+    """Score `new` against each of `olds`. Memory grows only with the lengths."""
+    lengths = np.array([len(old) // signature.FRAME_BYTES for old in olds], np.int64)
+    found = _peaks(signature.words(new), signature.words(b"".join(olds)), lengths)
+    return [Peak(score / _AGREE, i, j) for score, i, j in found.tolist()]
+
+
+def align(new: Signature, old: Signature) -> Alignment:
+    """The same DTW, with its path. Memory is the product of the lengths, so cut long clips."""
+    path, agreement, share = _align(signature.words(new), signature.words(old))
+    score = float(path[2, -1]) / _AGREE if path.size else 0.0
+    return Alignment(score, path[0], path[1], path[2], agreement, share)
+
+
+def _ctpop(context: Any, word: Any) -> Any:
+    return word(word), lambda context, builder, types, arguments: builder.ctpop(arguments[0])
+
+
+_popcount = cast(Callable[[Any], int], intrinsic(_ctpop))
+
+
+@compiled
+def _expand(frames: SignatureWords) -> _Words:
+    """Shape (3, frames): the signs, their mask, and what each frame pays for its marked bands."""
+    words = np.empty((3, len(frames)), np.int64)
+    for t, frame in enumerate(frames):
+        signs, mask = np.int64(0), np.int64(0)
+        for part in range(4):
+            signs |= np.int64(frame[part]) << 16 * part
+            mask |= np.int64(frame[4]) << 16 * part
+        words[0, t], words[1, t], words[2, t] = signs, mask, _MARKED * _popcount(mask)
+    return words
+
+
+@compiled
+def _advance(new: _Words, old: _Words, j: int, before: _Words, after: _Words) -> tuple[int, int]:
+    """Score old frame `j` against every new frame. Returns the best score, and its first frame.
+
+    Each step moves one old frame and one, two or no new frames. So a row depends only on the row
+    before it, and the loop vectorises. Frame `i` is at index `i + 2`.
+    """
+    signs, masks, costs = new[0], new[1], new[2]
+    sign, mask, cost = old[0, j], old[1, j], old[2, j]
+    diagonal, level, out = before[1:], before[2:], after[2:]
+    best = 0
+    for i in range(len(signs)):
+        both = masks[i] & mask
+        disagree = _popcount((signs[i] ^ sign) & both)
+        cell = _AGREE * _popcount(both) - (_AGREE + _DISAGREE) * disagree - costs[i] - cost
+        out[i] = score = max(0, cell + diagonal[i], max(cell + before[i], level[i]) - _STEP)
+        # The frame rides in the low bits of the score, because an argmax would not vectorise.
+        best = max(best, (score << _FRAME_BITS) - i)
+    frame = -best & (1 << _FRAME_BITS) - 1
+    return (best + frame) >> _FRAME_BITS, frame
+
+
+@compiled
+def _peaks(new_frames: SignatureWords, old_frames: SignatureWords, lengths: _Words) -> _Words:
+    """Shape (olds, 3): the fields of each `Peak`. The old signatures lie end to end."""
+    new, old = _expand(new_frames), _expand(old_frames)
+    found = np.zeros((len(lengths), 3), np.int64)
+    before, after = np.zeros(len(new_frames) + 2, np.int64), np.zeros(len(new_frames) + 2, np.int64)
+    start = 0
+    for which, end in enumerate(lengths.cumsum()):
+        before[:] = 0
+        for j in range(start, end):
+            best, i = _advance(new, old, j, before, after)
+            if best > found[which, 0]:
+                found[which, 0], found[which, 1], found[which, 2] = best, i, j - start
+            before, after = after, before
+        start = end
+    return found
+
+
+@compiled
+def _align(new_frames: SignatureWords, old_frames: SignatureWords) -> tuple[_Words, float, float]:
+    """Fill the whole table and trace back from its peak, for the fields of an `Alignment`."""
+    new, old = _expand(new_frames), _expand(old_frames)
+    scores = np.zeros((len(old_frames) + 1, len(new_frames) + 2), np.int64)
+    top, i, j = 0, -2, -1
+    for row in range(len(old_frames)):
+        best, frame = _advance(new, old, row, scores[row], scores[row + 1])
+        if best > top:
+            top, i, j = best, frame, row
+    path = np.empty((3, j + 1), np.int64)
+    net, marked, spanned = 0, 0, 0
+    while scores[j + 1, i + 2] > 0:
+        path[0, j], path[1, j], path[2, j] = i, j, scores[j + 1, i + 2]
+        both = new[1, i] & old[1, j]
+        net += _popcount(both) - 2 * _popcount((new[0, i] ^ old[0, j]) & both)
+        marked += _popcount(new[1, i]) + _popcount(old[1, j])
+        spanned += old[2, j]
+        if scores[j + 1, i + 2] != scores[j, i + 2] - _STEP:
+            i -= 1 + (scores[j, i + 1] < scores[j, i] - _STEP)
+        j -= 1
+    return path[:, j + 1 :], 2 * net / max(marked, 1), spanned / max(old[2].sum(), 1)

@@ -1,0 +1,144 @@
+"""Checks queries for one-shot examples, with a calibrated rule and the user's own model."""
+
+import hashlib
+import hmac
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from dejavox.audio import RATE, Samples
+from dejavox.errors import DejavoxError
+from dejavox.oneshot.calibration import read_calibration
+from dejavox.oneshot.distortions import distort
+from dejavox.oneshot.models import is_service, load_model
+from dejavox.oneshot.scoring import Gallery, Match, Scorer, batches, read_enrolments, require_same
+
+REST_S = 15.0
+"""After the model fails, queries go unchecked for this long before it is tried again."""
+
+# The variants of this much audio are in memory at once.
+_BATCH_SAMPLES = 60 * RATE
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trial:
+    samples: Samples = field(repr=False)
+    speaker: str
+    """Who is claimed. Empty asks for identification."""
+    seed: bytes
+    """The same for a replay of the query."""
+
+
+@dataclass(frozen=True)
+class Check:
+    outcome: Literal["passed", "flagged", "unknown speaker", "unchecked"]
+    reason: str
+
+
+_NOT_ENROLLED = Check("unknown speaker", "the claimed speaker is not enrolled")
+_NO_CLAIM = Check(
+    "unknown speaker", "no speaker is claimed, and the calibration is for verification"
+)
+_NO_SCORE = Check("unchecked", "the model gave no score")
+
+
+class Checker:
+    def __init__(
+        self,
+        model: str,
+        calibration: Path,
+        enrol: Path | None,
+        secret: bytes,
+        *,
+        token: str | None = None,
+    ) -> None:
+        """A service that is only down is no error: queries are unchecked until it is back."""
+        self._calibration, self._secret = read_calibration(calibration), secret
+        self.false_flag_rate = self._calibration.false_flag_rate
+        """An upper bound on the share of genuine queries that are flagged, from held-out trials."""
+        self._failure, self._retry_at = _NO_SCORE, 0.0
+        # A library that a distortion lacks shows now, and not at the first query.
+        self._variants(Trial(np.zeros(RATE, np.float32), "", b""))
+        self._scorer: Scorer
+        if is_service(model):
+            from dejavox.oneshot.service import Service, Unavailable
+
+            if enrol is not None:
+                raise DejavoxError("A scoring service keeps its own enrolments. Leave out --enrol.")
+            self._scorer = Service(model, token, self._calibration.model)
+            try:
+                self._scorer.score([])
+            except Unavailable as error:
+                self._rest(error)
+        elif enrol is None:
+            raise DejavoxError("This model needs --enrol: a folder of audio for each speaker.")
+        else:
+            loaded = load_model(model)
+            require_same(self._calibration.model, loaded.identity)
+            self._scorer = Gallery(loaded, read_enrolments(enrol, loaded))
+
+    def check(self, trials: Sequence[Trial]) -> list[Check]:
+        """A check for each trial, in order."""
+        sizes = [len(trial.samples) for trial in trials]
+        return [c for part in batches(sizes, _BATCH_SAMPLES) for c in self._guarded(trials[part])]
+
+    def _guarded(self, trials: Sequence[Trial]) -> list[Check]:
+        identifies = self._calibration.task != "verification"
+        asked = [trial for trial in trials if trial.speaker or identifies]
+        checks: Iterator[Check] = iter(())
+        if asked and time.monotonic() >= self._retry_at:
+            try:
+                checks = iter(self._check(asked))
+            except Exception as error:  # A user's model may fail in any way.
+                self._rest(error)
+        return [
+            next(checks, self._failure) if t.speaker or identifies else _NO_CLAIM for t in trials
+        ]
+
+    def _check(self, trials: list[Trial]) -> list[Check]:
+        """Two calls to the model. Only queries that the verifier accepts are in the second."""
+        matches = self._scorer.score([(trial.samples, trial.speaker) for trial in trials])
+        settled = [self._settled(match) for match in matches]
+        accepted = [(t, m) for t, m, c in zip(trials, matches, settled, strict=True) if m and not c]
+        claims = [(x, match.speaker) for trial, match in accepted for x in self._variants(trial)]
+        distorted = [m.score if m else np.nan for m in self._scorer.score(claims)] if claims else []
+        rows = np.reshape(distorted, (len(accepted), len(self._calibration.rule.variants)))
+        judged = (
+            self._judge(m.score, row.tolist()) for (_, m), row in zip(accepted, rows, strict=True)
+        )
+        return [check or next(judged) for check in settled]
+
+    def _settled(self, match: Match | None) -> Check | None:
+        threshold = self._calibration.threshold
+        if match is None:
+            return _NOT_ENROLLED
+        if threshold is not None and match.score < threshold:
+            return Check("passed", f"the verifier rejects its score of {match.score:.3g}")
+        return None
+
+    def _variants(self, trial: Trial) -> list[Samples]:
+        """The audio is in the key too, so reusing a seed does not reuse its distortions."""
+        query = hashlib.sha256(trial.samples.tobytes()).digest() + trial.seed
+        rng = np.random.default_rng(int.from_bytes(hmac.digest(self._secret, query, "sha256")))
+        return [distort(trial.samples, name, rng) for name in self._calibration.rule.variants]
+
+    def _judge(self, score: float, distorted: list[float]) -> Check:
+        margin = self._calibration.rule.margin(np.array([[score, *distorted]]))[0]
+        if not np.isfinite(margin):
+            return _NO_SCORE
+        scores = f"its score of {score:.3g} is {np.mean(distorted):.3g} under distortion"
+        return Check("flagged" if margin < 0 else "passed", scores)
+
+    def _rest(self, error: Exception) -> None:
+        # Another library's message might quote the audio.
+        known = isinstance(error, DejavoxError)
+        reason = str(error) if known else f"The model raised {type(error).__name__}."
+        _log.warning("%s One-shot checks pause for %g s.", reason, REST_S)
+        self._failure, self._retry_at = Check("unchecked", reason), time.monotonic() + REST_S

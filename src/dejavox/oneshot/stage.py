@@ -1,0 +1,40 @@
+"""Puts queries to the one-shot check. Imported only where a speaker model is configured."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from dejavox.audio import Samples
+from dejavox.oneshot.checker import Checker, Trial
+from dejavox.settings import Settings
+from dejavox_schemas.internal import Fingerprint, OneShotResult
+
+
+class OneShotStage:
+    def __init__(self, settings: Settings, secret: bytes) -> None:
+        assert settings.model
+        assert settings.calibration
+        enrol = Path(settings.enrol) if settings.enrol else None
+        self._checker = Checker(
+            settings.model, Path(settings.calibration), enrol, secret, token=settings.model_token
+        )
+
+    def __call__(
+        self, fingerprinted: Sequence[tuple[Fingerprint, Samples | None]]
+    ) -> list[Fingerprint]:
+        """The same fingerprints, each with a one-shot result if it came with samples."""
+        results = [fingerprint for fingerprint, _ in fingerprinted]
+        trials = {}
+        for n, (fingerprint, samples) in enumerate(fingerprinted):
+            # Unscorable queries too: an example need not sound like speech to be accepted.
+            if samples is not None and (query := fingerprint.query):
+                # Seeded by the audio alone: sending it again under a new id gets no new draw.
+                trials[n] = query, Trial(samples, query.speaker, query.audio_hash.to_bytes(8))
+        checks = self._checker.check([trial for _, trial in trials.values()]) if trials else []
+        for (n, (query, _)), check in zip(trials.items(), checks, strict=True):
+            result = OneShotResult(
+                query, check.outcome, check.reason, self._checker.false_flag_rate
+            )
+            results[n] = msgspec.structs.replace(results[n], one_shot=result)
+        return results

@@ -1,0 +1,185 @@
+"""The Python API: a verdict for one query, inline."""
+
+import logging
+import os
+import secrets
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Self
+
+import msgspec
+
+from dejavox.alerts import Formatter
+from dejavox.errors import DejavoxError
+from dejavox.ingest.files import now_ms
+from dejavox.rules import Profile
+from dejavox.runtime.embedded import Embedded
+from dejavox.settings import Settings
+from dejavox.stages.fingerprint import Fingerprinter
+from dejavox.state.folder import open_state
+from dejavox_schemas.internal import Position
+from dejavox_schemas.public import Query, Verdict
+
+log = logging.getLogger("dejavox")
+
+_EXPIRE_EVERY_S = 1
+
+
+class Detector:
+    """Remembers the queries that it is shown. Threads may share one.
+
+    Args:
+        profile: `default`, or `paper` for LSH-GPD as published.
+        window: How far apart two queries may be and still match, such as `"24h"`, or seconds.
+        state: A folder in which history outlasts this object. Without one, it is kept in memory.
+        secret: Salts the hashes. Without one, a random one is made, and kept with the state.
+        on_alert: Called with each alert, as the line that the alerts topic would carry.
+        **options: Any other setting, by its name in a settings file: `allow`, `format`, or
+            `model`, `calibration` and `enrol`.
+    """
+
+    def __init__(
+        self,
+        *,
+        profile: Profile = "default",
+        window: str | float = "24h",
+        state: str | os.PathLike[str] | None = None,
+        secret: str | None = None,
+        on_alert: Callable[[str], object] | None = None,
+        **options: object,
+    ) -> None:
+        options |= {"profile": profile, "window": window, "secret": secret, "state": state}
+        settings = Settings.parse(options)
+        self._on_alert, self._has_folder = on_alert, bool(settings.state)
+        # `on_alert` runs under the delivery lock alone, so it may use this detector.
+        self._state_lock, self._model_lock = threading.Lock(), threading.Lock()
+        self._delivery_lock = threading.Lock()
+        self._delivering_thread: int | None = None
+        self._on_alert_is_failing = self._closed = False
+        self._cleanup = ExitStack()
+        try:
+            self._open(settings)
+        except BaseException:
+            self._cleanup.close()
+            raise
+
+    def _open(self, settings: Settings) -> None:
+        store, secret = None, (settings.secret or secrets.token_urlsafe(32)).encode()
+        if settings.state:
+            store, secret = self._cleanup.enter_context(open_state(settings))
+        self._one_shot = None
+        if settings.model:
+            from dejavox.oneshot.stage import OneShotStage
+
+            self._one_shot = OneShotStage(settings, secret)
+        self._format_alert = Formatter(settings, secret)
+        self._fingerprinter = Fingerprinter(settings.rules, secret)
+        self._embedded = Embedded(settings.rules, now_ms, store, settings.allow)
+        if store:
+            thread = threading.Thread(target=_expire_while_open, args=(weakref.ref(self),))
+            thread.name, thread.daemon = "dejavox expiry", True
+            thread.start()
+
+    def check(self, query: Query) -> Verdict:
+        """Bad audio raises nothing: its verdict is `rejected`, with the cause as `reason`.
+
+        If `on_alert` begins to fail, its exception is raised once, after the query has been
+        recorded. Later calls return their verdicts, and offer the waiting alerts again.
+        """
+        if not query.id:
+            query = msgspec.structs.replace(query, id=str(uuid.uuid4()))
+        fingerprint, samples = self._fingerprinter.with_samples(query, Position("api"), now_ms())
+        if self._one_shot:
+            with self._model_lock:
+                (fingerprint,) = self._one_shot([(fingerprint, samples)])
+        with self._state_lock:
+            if self._closed:
+                raise DejavoxError("This Detector has been closed.")
+            verdict = self._embedded.check(fingerprint)
+        self._offer_alerts()
+        return verdict
+
+    @property
+    def allowed(self) -> dict[str, int]:
+        """How many queries each entry of the allow-list has spared."""
+        with self._state_lock:
+            return dict(self._embedded.spared)
+
+    def close(self) -> None:
+        """Release the state folder. Without one, this closes every open finding.
+
+        If `on_alert` fails, so does this. The next call, or the next run on that folder, offers the
+        alerts again.
+        """
+        if self._delivering_thread == threading.get_ident():
+            raise DejavoxError("A Detector cannot be closed from its own on_alert.")
+        with self._delivery_lock, self._cleanup:
+            with self._state_lock:
+                was_closed, self._closed = self._closed, True
+                if not was_closed:
+                    self._embedded.finish()
+            if not (was_closed and self._has_folder):
+                self._deliver()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _offer_alerts(self) -> None:
+        """If another thread is delivering alerts, or this one is further up, it takes these too."""
+        while self._has_alerts() and self._delivery_lock.acquire(blocking=False):
+            try:
+                if not self._closed:
+                    self._deliver()
+            except Exception as error:
+                if not self._on_alert_is_failing:
+                    self._on_alert_is_failing = True
+                    raise
+                log.warning("on_alert is still failing, and alerts are waiting: %r", error)
+                return
+            finally:
+                self._delivery_lock.release()
+
+    def _has_alerts(self) -> bool:
+        with self._state_lock:
+            return not self._closed and self._embedded.unsent.oldest() is not None
+
+    def _deliver(self) -> None:
+        """The caller holds the delivery lock, so the oldest alert stays the oldest meanwhile."""
+        self._delivering_thread = threading.get_ident()
+        try:
+            while alert := self._embedded.unsent.oldest():
+                if self._on_alert:
+                    self._on_alert(self._format_alert(alert).decode())
+                self._on_alert_is_failing = False
+                with self._state_lock:
+                    self._embedded.unsent.remove_oldest()
+        finally:
+            self._delivering_thread = None
+
+    def _expire(self) -> bool:
+        """Delete all that has expired, letting queries in between slices. False once closed."""
+        while True:
+            with self._state_lock:
+                if self._closed or not self._embedded.expire_slice():
+                    return not self._closed
+            time.sleep(0.001)
+
+
+def _expire_while_open(reference: "weakref.ref[Detector]") -> None:
+    """Fingerprints must leave the disk on time even if no query comes.
+
+    The reference is weak, so that a detector which nobody holds can still be collected.
+    """
+    while True:
+        time.sleep(_EXPIRE_EVERY_S)
+        detector = reference()
+        if detector is None or not detector._expire():
+            return
+        del detector

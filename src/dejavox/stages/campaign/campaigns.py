@@ -1,0 +1,107 @@
+"""A campaign: the queries that matches have joined, and how serious they are together."""
+
+from msgspec import field
+
+from dejavox import thresholds
+from dejavox.rules import Rules
+from dejavox.stages.campaign import distinct
+from dejavox.stages.campaign.audio_uses import Attempts
+from dejavox.stages.campaign.subject import Headline, Subject
+from dejavox_schemas.finding import Kind, Severity
+from dejavox_schemas.internal import QueryInfo
+
+Order = tuple[int, int]
+"""As `QueryInfo.order`."""
+
+
+class Campaign(Subject, kw_only=True):
+    audio_hashes: list[int] = field(default_factory=list)
+    """Up to `OPENS_AT` of them, which is enough to tell probing from replays of one or two."""
+    first_rejected: Order | None = None
+    last_accepted: Order | None = None
+    paired: bool = False
+    one_shot_flagged: bool = False
+    replays: int = 0
+    """The number of different audios that were replayed."""
+    accepted_replays: int = 0
+    """Of those, the ones that the verifier accepted at any use."""
+    provisional_replays: int = 0
+    """Of those, the ones that a late retry could still explain."""
+
+    def add(self, query: QueryInfo, *, new_attempt: bool) -> None:
+        self.tally.add(query, new_attempt=new_attempt)
+        self.unflagged.append(query.id)
+        self._note(
+            [query.audio_hash],
+            query.order if query.accepted is False else None,
+            query.order if query.accepted else None,
+        )
+
+    def merge(self, other: "Campaign") -> None:
+        self.tally.merge(other.tally)
+        self.unflagged += other.unflagged
+        self._note(other.audio_hashes, other.first_rejected, other.last_accepted)
+        self.paired |= other.paired
+        self.one_shot_flagged |= other.one_shot_flagged
+        self.replays += other.replays
+        self.accepted_replays += other.accepted_replays
+        self.provisional_replays += other.provisional_replays
+
+    def recount(self, before: Attempts, after: Attempts) -> None:
+        """Replace what the uses of one audio counted for with what they count for now."""
+        others = distinct.difference(self.tally.attempts, before.ids)
+        self.tally.attempts = distinct.union(others, after.ids)
+        self.replays += after.replayed - before.replayed
+        self.accepted_replays += after.accepted - before.accepted
+        self.provisional_replays += after.provisional - before.provisional
+
+    def headline(self, rules: Rules) -> Headline | None:
+        count = self.tally.count
+        only_replays = self.replays and len(self.audio_hashes) < thresholds.OPENS_AT
+        if count >= rules.opens_at and not only_replays:
+            kind = Kind.PROBING
+        elif self.replays:
+            kind = Kind.REPLAY
+        else:
+            return None
+        if self.accepted_replays or self._broke_through:
+            severity = Severity.CRITICAL
+        else:
+            steps_up = (count > thresholds.CONFIRMED_ABOVE) + self.one_shot_flagged
+            severity = Severity(Severity.MEDIUM + steps_up)
+        return Headline(kind, severity, max(1, len(str(count)) - 1))
+
+    def reason(self, kind: Kind) -> str:
+        count, at_accounts = self.tally.count, self.tally.at_accounts
+        if kind is Kind.REPLAY:
+            accepted = bool(self.accepted_replays) or self._broke_through
+            outcome = ", and the verifier accepted it" * accepted
+            return f"The same recording was sent {count} times{at_accounts}{outcome}."
+        what = (
+            "come in near-identical pairs" if self.paired else "are altered copies of one recording"
+        )
+        if self._broke_through:
+            what += ", and the verifier accepted one after rejecting others"
+        elif self.accepted_replays:
+            what += ", and the verifier accepted one that was replayed"
+        elif self.one_shot_flagged:
+            what += ", and one scored unstably under distortion"
+        return f"{count} queries{at_accounts} {what}."
+
+    @property
+    def is_provisional(self) -> bool:
+        too_few_to_probe = len(self.audio_hashes) < thresholds.OPENS_AT
+        return too_few_to_probe and 0 < self.replays == self.provisional_replays
+
+    @property
+    def _broke_through(self) -> bool:
+        """Whether the verifier accepted a member after it had rejected another."""
+        rejected, accepted = self.first_rejected, self.last_accepted
+        return rejected is not None and accepted is not None and accepted > rejected
+
+    def _note(
+        self, audio_hashes: list[int], rejected: Order | None, accepted: Order | None
+    ) -> None:
+        self.audio_hashes = sorted({*self.audio_hashes, *audio_hashes})[: thresholds.OPENS_AT]
+        self.first_rejected = min(filter(None, (self.first_rejected, rejected)), default=None)
+        self.last_accepted = max(filter(None, (self.last_accepted, accepted)), default=None)

@@ -1,0 +1,177 @@
+"""Every detection threshold, with its unit and its reason.
+
+docs/detection.md defines the terms. A *score* is the local DTW's: about one point for each band of
+each frame on which two signatures agree. A *frame* is 32 ms. `tests/detect/test_rules.py` switches
+each threshold off in turn, and shows what goes wrong without it.
+
+The geometry of the features themselves, such as band counts and window lengths, is not here. It is
+part of the state format, and stands beside the code in `features/`.
+"""
+
+# What counts as speech (features/harmonics.py).
+
+REFERENCE_RANK = 8
+"""Frames. A clip's level is that of its 8th loudest frame, so that a click cannot set it."""
+
+FAINT_DB = 42
+"""dB under that level. Anything fainter is hidden, because a probe's own noise changes it."""
+
+NOISE_MARGIN = 32.0
+"""Times a band's steady noise power. Speech that is not this far above the noise is hidden."""
+
+SHORT_CLIP_FRAMES = 25
+"""Frames. A shorter clip may have no pause, so its quiet frames are not trusted to be noise."""
+
+PADDING_DB = 70
+"""dB under the clip's level. Quieter frames are padding, and say nothing of the clip's noise."""
+
+SPEECH_FRAMES = 4
+"""Frames with three or more harmonics. With fewer, a clip is silence, noise or a tone."""
+
+# When one query is a copy of another (stages/cluster/copies.py, matching/timing.py).
+
+MATCH_SCORE = 300
+"""Score. The default of `match_score`: people who repeat a phrase almost never reach it."""
+
+CLOSE_SCORE = 190
+"""Score. The default of `close_score`: from here to a match is a close call, to be examined."""
+
+CLOSE_SCORE_PER_LOG_ROW = 25
+"""Score, times the natural log of the rows in a bucket, that is added to `close_score`.
+
+The best of many genuine repeats scores higher than the best of few. The bar rises to match, so that
+a customer who calls all day is no likelier to be flagged.
+"""
+
+TIGHT_AGREEMENT = 0.75
+"""From 0 for unrelated frames to 1 for equal ones. A close call that agrees this well is a match.
+
+People cannot repeat themselves so exactly, and a very short clip cannot earn a higher score.
+"""
+
+STRAIGHT_SHARE = 0.95
+"""Of FastDTW's path. A copy keeps time, so this much of its path lies on one straight line."""
+
+STRAIGHT_TOLERANCE_FRAMES = 0.7
+"""Frames from that line. A path moves in whole frames, so even a copy's is not exactly on it."""
+
+FASTDTW_CALLS = 6
+"""Rows of one bucket that may have cost a FastDTW call. Each call takes milliseconds."""
+
+CLUSTERS_JOINED = 3
+"""Clusters that one posting may match. This bounds the alignments and matches that it costs."""
+
+MISSES = 2
+"""Rows that may fall short before the search ends. Rows are tried best first."""
+
+PAPER_DISTANCE = 1.5
+"""FastDTW distance for each frame of both clips. The default of `paper_distance`."""
+
+# What a bucket keeps (stages/cluster/eviction.py).
+
+HASH_BUCKET_ROWS = 16
+"""Rows. A posting is compared with every row of its bucket, so this bounds a query's cost."""
+
+SPEAKER_BUCKET_ROWS = 48
+"""Rows. An account's bucket is larger, to outlast genuine queries that are sent between probes."""
+
+FRAMES_PER_ROW = 128
+"""Frames, on average. Long clips fill a bucket sooner, so cost grows only with a query's length."""
+
+FEWEST_ROWS = 4
+"""Rows that stay however long they are, so that probing with long clips is still seen."""
+
+UNSCORABLE_ROWS = 32
+"""Rows with no speech. They have a cap of their own, so they cannot push speech out."""
+
+FLOOD_POSTINGS = 48
+"""Postings that a bucket has ever had. From then on, a new copy replaces the earlier copies.
+
+The newest copies match the next query as well as a full bucket would, and cost far less.
+"""
+
+FLOOD_TIGHT_SHARE = 0.8
+"""Of an earlier row. A tight match that spans this much leaves only one earlier copy."""
+
+FLOOD_LOOSE_SHARE = 0.5
+"""Of an earlier row. A loose match that spans less replaces nothing: it may be a shared prompt."""
+
+FLOOD_LOOSE_COPIES = 3
+"""Earlier copies that stay after a loose match, since a disguised query matches only some."""
+
+# Retries and replays (stages/retries.py, stages/campaign/findings.py).
+
+RETRY_MS = 5 * 60_000
+"""Milliseconds. The same audio at one account within this time is a client trying again."""
+
+MAX_RETRIES = 10
+"""Retries that count as one attempt. Clients give up long before, so any more are replays."""
+
+HOLD_MS = 60_000
+"""Milliseconds for which a replay's alert waits, if one late retry could still explain it."""
+
+# Patterns at one account (stages/cluster/account_patterns.py).
+
+PAIR_SHARE = 0.5
+"""Of the earlier clip, that a tight match must span to be a pair. A shared prompt spans less."""
+
+PAIRS_IN_A_BURST = 4
+"""Separate pairs within `BURST_QUERIES`. An honest retry through another encoder makes one."""
+
+BURST_QUERIES = 16
+"""An account's latest queries. Pairs that are spread more thinly are not a burst."""
+
+PAIRS_IN_A_BUCKET = 8
+"""Separate pairs in an account's whole bucket, for an attacker who spaces them out."""
+
+UNSCORABLE_QUERIES = 30
+"""Different clips with no speech at one account. So many mean that the detector is blind there."""
+
+# Shared prompts (stages/campaign/prompts.py, matching/shared_audio.py).
+
+PROMPT_ACCOUNTS = 5
+"""Accounts that must share a sound before it is cut out of every match as a prompt."""
+
+PROMPTS_KEPT = 32
+"""Prompts for each tenant. Every match is compared with each, so this bounds its cost."""
+
+PROMPT_SHARE = 0.5
+"""Of each clip. A shared sound that takes up this much is the recording itself, and no prompt."""
+
+PROMPT_PARTS = 3
+"""Separate stretches of one clip in which a shared sound is looked for. A prompt may loop."""
+
+BLUR_FRAMES = 3
+"""Frames that are cut on each side of a prompt. The STFT's window smears a sound that far."""
+
+OWN_SPEECH_BANDS = 400
+"""Marked bands. With less than this left beside a prompt, a clip has no speech of its own."""
+
+OWN_SPEECH_ANCHORS = 48
+"""Anchored keys. A clip with this many is far longer than the excerpt that a match carries."""
+
+SPREAD_ANCHORS = 12
+"""Anchored keys. With this many, the keys that two clips share show how much of them is alike."""
+
+CLEAN_AGREEMENT = 0.68
+"""From 0 to 1. Below it a match may be reverberant, and the rest may be only the room's tail."""
+
+UNRELATED_AGREEMENT = 0.15
+"""From 0 to 1. Unrelated speech agrees less. A noisy copy agrees more, even outside a match."""
+
+# Findings (stages/campaign/campaigns.py, stages/campaign/flag_rate.py).
+
+OPENS_AT = 3
+"""Attempts. Two may be an honest retry through another encoder, so probing opens at the third."""
+
+CONFIRMED_ABOVE = 10
+"""Attempts. This is the paper's cluster size: `paper` opens above it, and `default` turns high."""
+
+ONE_SHOT_ODDS = 1e-4
+"""Probability. An account's one-shot flags page somebody only if they are this unlikely."""
+
+ONE_SHOT_CORRELATION = 0.1
+"""Between one customer's trials. False flags bunch in customers with a poor enrolment or line."""
+
+ONE_SHOT_CHECKS = 64
+"""An account's latest checks that are weighed, so that a long clean past cannot hide a run."""

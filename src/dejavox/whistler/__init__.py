@@ -1,1 +1,0 @@
-"""FraudWhistler: an adversarial example's score is unstable under small distortions."""

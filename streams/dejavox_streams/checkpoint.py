@@ -1,0 +1,78 @@
+"""At-least-once delivery. An input's offset is committed only when all that it led to is safe."""
+
+import asyncio
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from faust.types import TP
+
+from dejavox.runtime.partition import Partition
+
+
+class Record(NamedTuple):
+    topic: str
+    value: bytes
+    partition: int | None = None
+    key: bytes | None = None
+
+
+class Sender(Protocol):
+    async def send(self, records: Sequence[Record]) -> Awaitable[list[int]]:
+        """Queue the records. Awaiting the result gives their offsets, once the broker has them."""
+
+    async def drain(self) -> None:
+        """Wait until the broker has every record that `send` has been called with."""
+
+
+class Group(Protocol):
+    async def confirm_membership(self) -> None:
+        """Raise if the consumer group has gone on without this worker."""
+
+    async def commit_offsets(self, offsets: Mapping[TP, int]) -> None: ...
+
+
+class Checkpoint:
+    """The worker runs it every second, before it gives up partitions, and as it stops."""
+
+    def __init__(
+        self,
+        finished: Mapping[TP, int],
+        partitions: Mapping[TP, Partition],
+        sender: Sender,
+        group: Group,
+    ) -> None:
+        """Both mappings are live: the next offset of each input, and the state by changelog."""
+        self._finished, self._partitions = finished, partitions
+        self._sender, self._group = sender, group
+        self._running = asyncio.Lock()
+
+    async def run(self) -> None:
+        async with self._running:
+            # 1. Fix what this checkpoint covers. The agents go on, and their later work waits for
+            #    the next one.
+            offsets = dict(self._finished)
+            sealed = {tp: found for tp, p in self._partitions.items() if (found := p.seal())}
+
+            # 2. Wait until the broker has every output. After a crash up to here, the inputs are
+            #    read again and meet the state as it was.
+            await self._sender.drain()
+
+            # 3. Make sure that the partitions are still ours, or this would overwrite the rows of
+            #    the worker that took them over.
+            if sealed:
+                await self._group.confirm_membership()
+
+            # 4. Write the changelog. After a crash before it is whole, some outputs are sent a
+            #    second time, with the same ids.
+            acknowledgements = {
+                tp: await self._sender.send([Record(tp.topic, v, tp.partition) for v in values])
+                for tp, values in sealed.items()
+            }
+
+            # 5. Write RocksDB. After a crash before this, recovery reads the changelog.
+            for tp, acknowledged in acknowledgements.items():
+                self._partitions[tp].commit(await acknowledged)
+
+            # 6. Commit the offsets. After a crash before this, the inputs meet state that already
+            #    holds them, which changes nothing.
+            await self._group.commit_offsets(offsets)

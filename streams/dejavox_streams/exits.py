@@ -1,0 +1,53 @@
+"""How a worker ends. Every failure has one cure: stop before anything else is committed."""
+
+import logging
+import multiprocessing
+import os
+import sys
+import threading
+from typing import NoReturn
+
+from aiokafka.errors import CommitFailedError, KafkaTimeoutError
+
+from dejavox.errors import DejavoxError
+from dejavox_streams import metrics
+from dejavox_streams.connection import explain
+
+log = logging.getLogger("dejavox")
+
+
+class Interrupted(Exception):
+    """The worker lost its place through no fault of its settings or its input."""
+
+
+def exit_or_restart(error: BaseException) -> NoReturn:
+    """End the process now. If the cause may pass, the same command starts again in its place."""
+    may_pass = isinstance(error, Interrupted | CommitFailedError | KafkaTimeoutError | TimeoutError)
+    may_pass = may_pass or getattr(error, "retriable", False)
+    expected = may_pass or isinstance(error, DejavoxError) or "kafka" in type(error).__module__
+    action = "Starting again from the last commit" if may_pass else "Stopping, with nothing lost"
+    log.error("%s. %s", action, explain(error), exc_info=None if expected else error)
+    _end_children()
+    if may_pass:
+        os.environ[metrics.CARRIED] = metrics.carry_over()
+        os.execv(sys.executable, sys.orig_argv)
+    os._exit(2)
+
+
+def exit_within(seconds: float) -> None:
+    """Exit cleanly by then, even if a broker that is away keeps the last commit waiting."""
+
+    def exit_now() -> None:
+        log.info("Stopped. Work that was not committed will be done again.")
+        _end_children()
+        os._exit(0)
+
+    timer = threading.Timer(seconds, exit_now)
+    timer.daemon = True
+    timer.start()
+
+
+def _end_children() -> None:
+    for child in multiprocessing.active_children():
+        child.kill()
+        child.join()

@@ -1,0 +1,254 @@
+"""Without these, Faust skips records, reads ones that were aborted, or cannot reach the cluster.
+
+Faust's own producer and commits are not patched but switched off: `checkpoint.py` does their work.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import faust
+from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.errors import CommitFailedError, IllegalStateError, KafkaError
+from faust.app.base import BootStrategy
+from faust.transport.drivers import aiokafka as driver
+from faust.types import TP
+from typing_extensions import override
+
+from dejavox.ingest.files import now_ms
+from dejavox.settings import Settings
+from dejavox_streams import connection
+from dejavox_streams.faust_patches import speed
+from dejavox_streams.inputs import Batch, Inputs
+
+
+class _WithoutProducer(BootStrategy):
+    enable_kafka_producer = False
+
+
+class App(faust.App):
+    BootStrategy = _WithoutProducer
+
+    def __init__(
+        self,
+        group: str,
+        settings: Settings,
+        inputs: Inputs,
+        before_revoking: Callable[[], Awaitable[None]],
+    ) -> None:
+        super().__init__(
+            group,
+            broker="kafka://unused",  # The consumer is built from `settings`, below.
+            web_enabled=False,  # It would serve every table's rows to anyone.
+            topic_allow_declare=False,
+            topic_disable_leader=True,
+            table_standby_replicas=0,  # With 1, each of two workers holds everything.
+            recovery_consistency_check=False,
+            stream_recovery_delay=0,
+            stream_wait_empty=False,  # `before_revoking` waits for the agents.
+            stream_buffer_maxsize=2,  # This counts changelog batches, of up to a megabyte each.
+            broker_request_timeout=connection.REQUEST_TIMEOUT_S,
+        )
+        self.dejavox_settings, self.inputs, self.before_revoking = settings, inputs, before_revoking
+
+    @override
+    def _create_directories(self) -> None:
+        """Faust would make a data folder wherever the worker was started, or fail if it cannot."""
+
+    @override
+    def _new_transport(self) -> "Transport":
+        return Transport(self.conf.broker, self)
+
+    @override
+    def on_rebalance_end(self) -> None:
+        """By now tables are recovered, inputs are sought, and Faust has cleared its queues."""
+        super().on_rebalance_end()
+        assert isinstance(self.consumer, Consumer)
+        self.consumer.open_inputs()
+
+
+class NoCodec(faust.Schema):  # type: ignore[type-arg]
+    @override
+    def loads_value(self, app: Any, message: Any, **options: Any) -> Any:
+        """Faust's codecs skip what they cannot read, and would let a producer choose pickle."""
+        return message.value
+
+
+class _Readable:
+    """The partitions that may be read at this moment, which may change during a fetch."""
+
+    def __init__(self, consumer: "Consumer") -> None:
+        self._consumer = consumer
+
+    def __contains__(self, tp: TP) -> bool:
+        consumer = self._consumer
+        return tp in consumer._active_partitions and (
+            consumer.app.inputs.is_open or consumer._is_changelog_tp(tp)
+        )
+
+
+class ConsumerThread(speed.BatchingThread):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._reached: dict[TP, int] = {}
+
+    @override
+    def _create_worker_consumer(self, transport: Any) -> AIOKafkaConsumer:
+        """Faust's has neither our TLS and SASL settings nor, by default, `read_committed`."""
+        return AIOKafkaConsumer(
+            **connection.client_options(self.app.dejavox_settings),
+            **speed.CONSUMER_OPTIONS,
+            group_id=self.app.conf.id,
+            partition_assignment_strategy=[self.app.assignor],
+            enable_auto_commit=False,
+            auto_offset_reset="earliest",
+            isolation_level="read_committed",
+            max_poll_records=self.app.inputs.enough_records,
+            max_poll_interval_ms=1_000_000,
+            rebalance_timeout_ms=60_000,
+        )
+
+    @override
+    async def _fetch_records(
+        self, consumer: Any, active_partitions: Any, timeout: Any = None, max_records: Any = None
+    ) -> Any:
+        """Add an empty batch for a partition that has moved only past transaction markers.
+
+        Without it, commits would never reach the end, and nor would a changelog's recovery.
+        """
+        batches = await super()._fetch_records(consumer, active_partitions, timeout, max_records)
+        self._reached |= {batch.tp: batch.next_offset for batch in batches}
+        for tp, state in self.partition_states():
+            readable = tp in active_partitions and state.has_valid_position
+            if readable and self._reached.get(tp) != state.position:
+                self._reached[tp] = state.position
+                batches.append(Batch(tp, [], state.position))
+        return batches
+
+    @override
+    async def seek_to_committed(self) -> Mapping[TP, int]:
+        """Faust starts a new group at the oldest query, however far outside the window that is."""
+        sought: Mapping[TP, int] = await self.call_thread(self._seek_inputs)
+        return sought
+
+    async def _seek_inputs(self) -> Mapping[TP, int]:
+        """With no commit, queries are read from one window back, and the rest from the start."""
+        consumer, settings = self._ensure_consumer(), self.app.dejavox_settings
+        inputs = [tp for tp in consumer.assignment() if tp.topic in self.app.inputs.topics]
+        starts = {tp: await consumer.committed(tp) for tp in inputs}
+        if fresh := [tp for tp in inputs if starts[tp] is None]:
+            starts |= await consumer.beginning_offsets(fresh)
+        if fresh := [tp for tp in fresh if tp.topic == settings.topic]:
+            ends = await consumer.end_offsets(fresh)
+            since_ms = now_ms() - settings.rules.window_ms
+            first_in_window = await consumer.offsets_for_times(dict.fromkeys(fresh, since_ms))
+            for tp, found in first_in_window.items():
+                starts[tp] = found.offset if found else ends[tp]
+        for tp, offset in starts.items():
+            consumer.seek(tp, offset)
+        self._reached.clear()
+        # Zero turns off Faust's own filter on offsets, which keeps values from before a rebalance.
+        return {TP(*tp): 0 for tp in inputs}
+
+    @override
+    def verify_event_path(self, now: float, tp: TP) -> None:
+        """Faust logs errors about partitions that are merely idle. `watchdog` watches instead."""
+
+    @override
+    def verify_recovery_event_path(self, now: float, tp: TP) -> None:
+        """The same, during recovery."""
+
+
+class Consumer(speed.BatchingConsumer):
+    _thread: ConsumerThread
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # Each assignment is a new object, so that a seek which began under an old one can tell.
+        self._assignment_token: object | None = None
+        self._sought_under: object | None = None
+        self._committed: dict[TP, int] = {}
+        self.app.inputs.on_finished.append(self._fetch_if_room)
+
+    @override
+    def _new_consumer_thread(self) -> ConsumerThread:
+        return ConsumerThread(self, loop=self.loop, beacon=self.beacon)
+
+    @override
+    async def on_partitions_revoked(self, revoked: set[TP]) -> None:
+        """Finish and commit what is in hand while the partitions are still this worker's."""
+        self.app.inputs.is_open, self._assignment_token = False, None
+        await super().on_partitions_revoked(revoked)
+        await self.app.before_revoking()
+        self.app.inputs.reset()
+        self._committed.clear()
+
+    @override
+    async def on_partitions_assigned(self, assigned: set[TP], generation_id: int = 0) -> None:
+        """A recovery that was begun for an earlier assignment must not open the inputs."""
+        self._assignment_token = object()
+        await super().on_partitions_assigned(assigned, generation_id)
+
+    @override
+    async def perform_seek(self) -> None:
+        """Faust resumes inputs before it has sought them, and so skips records. Ours wait."""
+        token = self._assignment_token
+        await super().perform_seek()
+        self._sought_under = token
+
+    @override
+    async def _getmany(self, active_partitions: Any, timeout: float) -> Any:
+        """aiokafka reads an empty set of partitions as "all", and Faust discards what it gets."""
+        return await super()._getmany(_Readable(self), timeout)
+
+    @override
+    def on_buffer_full(self, tp: TP) -> None:
+        """`throttle` does this. Faust's pausing and resuming can undo a rebalance's."""
+
+    def open_inputs(self) -> None:
+        token = self._assignment_token
+        if token is not None and (self._sought_under is token or not self.assignment()):
+            self.app.inputs.reset()
+            self.app.inputs.is_open = True
+            self._fetch_if_room()
+
+    async def confirm_membership(self) -> None:
+        """Commit a partition's offset again, which fails if the group has gone on without us."""
+        queries = self.app.dejavox_settings.topic
+        stateful = self.app.inputs.topics.keys() - {queries}
+        partition = TopicPartition(*next(tp for tp in self.assignment() if tp.topic in stateful))
+
+        async def commit_again() -> None:
+            client = self._thread._ensure_consumer()
+            await client.commit({partition: await client.committed(partition) or 0})
+
+        await self._thread.call_thread(commit_again)
+
+    async def commit_offsets(self, offsets: Mapping[TP, int]) -> None:
+        """A commit that a rebalance or an outage defeats costs only some work done twice."""
+        changed = {
+            tp: offset for tp, offset in offsets.items() if self._committed.get(tp) != offset
+        }
+        if not changed:
+            return
+        request = {TopicPartition(*tp): offset for tp, offset in changed.items()}
+        try:
+            await self._thread.call_thread(self._thread._ensure_consumer().commit, request)
+        except KafkaError as error:
+            if not (error.retriable or isinstance(error, CommitFailedError | IllegalStateError)):
+                raise
+        else:
+            self._committed |= changed
+
+    def end_of(self, tp: TP) -> int:
+        """As of the last fetch."""
+        try:
+            return self.highwater(tp) or 0
+        except AssertionError:  # A rebalance has just begun, in the other thread.
+            return 0
+
+    def _fetch_if_room(self) -> None:
+        self._thread.thread_loop.call_soon_threadsafe(self._thread.throttle)
+
+
+class Transport(driver.Transport):
+    Consumer = Consumer

@@ -1,0 +1,72 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dejavox.audio import effects
+from dejavox.features import harmonics, signature
+from dejavox.features.fbank import fbank
+from dejavox.matching.local_dtw import align, peaks
+from dejavox.matching.timing import keeps_time
+from dejavox.stages.campaign import distinct
+from dejavox.stages.hashing import number
+from tests.support.speech import probes, voice
+
+
+def signed(x):
+    return signature.signature(harmonics.speech(fbank(x)[1]))
+
+
+def plain_dtw(new, old):
+    a, b = signature.unpack(new).astype(int), signature.unpack(old).astype(int)
+    scores = np.zeros((len(b) + 1, len(a) + 2))
+    for j, i in np.ndindex(len(b), len(a)):
+        products = a[i] * b[j]
+        marked = np.count_nonzero(a[i]) + np.count_nonzero(b[j])
+        cell = (products > 0).sum() - 1.25 * (products < 0).sum() - 3 / 16 * marked
+        steps = (cell + scores[j, i + 1], cell + scores[j, i] - 36, scores[j, i + 2] - 36)
+        scores[j + 1, i + 2] = max(0, *steps)
+    return scores.max()
+
+
+POOL = signed(voice(0, 1))
+frames = st.lists(st.integers(0, 31), min_size=1, max_size=12).map(
+    lambda picks: b"".join(POOL[10 * n : 10 * n + 10] for n in picks)
+)
+
+
+@given(frames, st.lists(frames, min_size=1, max_size=3))
+def test_the_compiled_local_dtw_is_the_plain_recurrence(new, olds):
+    expected = [plain_dtw(new, old) for old in olds]
+    assert [peak.score for peak in peaks(new, olds)] == expected
+    assert [align(new, old).score for old in olds] == expected
+
+
+def test_the_path_finds_a_copy_behind_other_speech():
+    x = voice(1)
+    found = align(signed(np.concatenate([voice(2, 1.024), x])), signed(x))
+    assert found.score > 1_000
+    assert set((found.new - found.old)[5:-5]) == {32}
+
+
+def test_fastdtw_tells_a_change_of_speed_from_a_change_of_rhythm():
+    x = voice(3)
+    fifths = np.array_split(x, 5)
+    uneven = np.concatenate(
+        [effects.tempo(part, f) for part, f in zip(fifths, (1, 0.7, 1, 1.4, 1), strict=True)]
+    )
+    for other, steady in ((probes(x, 1)[0], True), (effects.speed(x, 1.02), True), (uneven, False)):
+        new, old = signed(other), signed(x)
+        assert keeps_time(new, old, align(new, old)) is steady
+
+
+@given(st.lists(st.integers(0, 600), max_size=900), st.integers(0, 900))
+def test_a_distinct_count_ignores_order_and_repeats(values, split):
+    hashes = [number(value) for value in values]
+    whole = distinct.union([], hashes)
+    assert distinct.union(distinct.union([], hashes[split:]), [*hashes[:split], *hashes]) == whole
+    if len(set(values)) <= 256:
+        assert distinct.count(whole) == len(set(values))
+
+
+def test_a_distinct_count_is_close_at_a_hundred_thousand():
+    assert abs(distinct.count(distinct.union([], map(number, range(100_000)))) / 100_000 - 1) < 0.15

@@ -1,0 +1,73 @@
+"""`dejavox calibrate` where there are no gradients, and then the checker on its file."""
+
+import numpy as np
+import pytest
+
+from dejavox.cli.main import main
+from dejavox.oneshot.calibration import read_calibration
+from dejavox.oneshot.checker import Checker, Trial
+from dejavox.oneshot.rules import PUBLISHED_VARIANTS
+from dejavox.oneshot.scoring import read_enrolments
+from tests.oneshot import toy
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return toy.write_speakers(tmp_path_factory.mktemp("corpus"), range(24), takes=2)
+
+
+def calibrate(corpus, model, out, *flags):
+    fixed = ["--seconds", "1", "--trials", "16", "--cache", str(out.parent / "cache")]
+    return main(["calibrate", str(corpus), "--model", model, "--out", str(out), *fixed, *flags])
+
+
+def test_from_genuine_trials_alone(corpus, tmp_path, capsys):
+    out = tmp_path / "rule.json"
+    assert calibrate(corpus, toy.MODEL, out, "--passes", "5") == 0
+    assert "detection is not measured" in capsys.readouterr().out
+    assert "data:image/png" in (tmp_path / "rule.json.html").read_text()
+    assert len(read_calibration(out).rule.variants) == 4
+    checker = Checker(toy.MODEL, out, corpus, b"secret")
+    genuine = checker.check([Trial(toy.speech(n), f"s{n}", b"") for n in range(20)])
+    model, threshold = toy.Model(), read_calibration(out).threshold
+    enrolments, weak = read_enrolments(corpus, model), []
+    for n in range(20):  # An impostor, with just enough of the victim mixed in.
+        mixes = [toy.speech(50) + gain * toy.speech(n) for gain in np.geomspace(0.01, 30, 60)]
+        accepted = model.embed(mixes) @ enrolments[f"s{n}"] > threshold
+        weak.append(Trial(mixes[accepted.argmax()], f"s{n}", b""))
+    examples = checker.check(weak)
+    assert sum(check.outcome == "passed" for check in genuine) >= 16
+    assert sum(check.outcome == "flagged" for check in examples) >= 16
+
+
+def test_the_published_preset_through_a_service(corpus, tmp_path, monkeypatch):
+    out = tmp_path / "rule.json"
+    monkeypatch.setenv("DEJAVOX_MODEL_TOKEN", "token")
+    with toy.Service(corpus, "token") as service:
+        flags = "--preset", "published", "--task", "open-set", "--threshold", "0.7"
+        assert calibrate(corpus, service.url, out, *flags) == 0
+        checker = Checker(service.url, out, None, b"secret", token="token")
+        assert checker.check([Trial(toy.example(50, 1), "s1", b"")])[0].outcome != "unchecked"
+    calibration = read_calibration(out)
+    assert (calibration.model, calibration.task, calibration.threshold) == (
+        "toy 1",
+        "open-set",
+        0.7,
+    )
+    assert calibration.rule.variants == PUBLISHED_VARIANTS
+
+
+def test_mistakes_are_explained(corpus, tmp_path, capsys):
+    out, few = tmp_path / "rule.json", toy.write_speakers(tmp_path / "few", range(3))
+    with toy.Service(few) as service:
+        for arguments, message in [
+            ((few, toy.MODEL, out), "Use at least 20 speakers"),
+            ((corpus, service.url, out), "must be enrolled at the service"),
+            ((corpus, toy.MODEL, out, "--threshold", "2"), "accepts only 0 of"),
+            ((corpus, toy.MODEL, out, "--passes", "1"), "--passes must be from 2"),
+            ((corpus, toy.MODEL, out, "--false-flags", "nan"), "--false-flags must be"),
+            ((corpus, toy.MODEL, tmp_path / "absent" / "rule.json"), "folder that exists"),
+        ]:
+            assert calibrate(*arguments) == 2
+            assert message in capsys.readouterr().err
+    assert not out.exists()

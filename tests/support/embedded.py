@@ -1,0 +1,40 @@
+"""The embedded runtime with a clock that the test sets, and the alerts that it has sent."""
+
+from dejavox.lab.bench import LabFingerprinter
+from dejavox.rules import Rules
+from dejavox.runtime.embedded import Embedded
+
+START_MS = 1_800_000_000_000
+
+fingerprint = LabFingerprinter(Rules(), 0)
+
+
+class Run:
+    def __init__(self, rules=None, store=None, allow=None):
+        self.alerts, self.now_s = [], 0
+        self.embedded = Embedded(
+            rules or Rules(), lambda: START_MS + round(self.now_s * 1000), store, allow
+        )
+
+    def __call__(self, fingerprint, now_s=None):
+        """The verdict's word."""
+        return self.check(fingerprint, now_s).verdict
+
+    def check(self, fingerprint, now_s=None):
+        self.now_s = self.now_s if now_s is None else now_s
+        verdict = self.embedded.check(fingerprint)
+        self.embedded.deliver(self.alerts.append)
+        return verdict
+
+    def tick(self, now_s):
+        self.now_s = now_s
+        self.embedded.catch_up()
+        self.embedded.deliver(self.alerts.append)
+
+    def finish(self):
+        self.embedded.finish()
+        self.embedded.deliver(self.alerts.append)
+
+    @property
+    def story(self):
+        return [(a.activity.name, a.kind.value, a.severity.name, a.count) for a in self.alerts]
