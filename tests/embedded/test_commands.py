@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 import sys
 from collections import Counter
@@ -5,11 +6,12 @@ from collections import Counter
 import orjson
 import pytest
 
+from dejavox import Detector
 from dejavox.audio.wav import to_wav
 from tests.support import ROOT, wait_for
 from tests.support.alerts import latest, members
 from tests.support.deployment import DEJAVOX, FRAGILE, dejavox, environment
-from tests.support.speech import CORPUS, manifest, probes, record, voice
+from tests.support.speech import CORPUS, T0, manifest, probes, query, record, voice
 
 ATTACK = [record(x, f"p{n}", speaker=f"v{n}") for n, x in enumerate(probes(voice(1), 11))]
 
@@ -110,3 +112,53 @@ def test_the_json_schemas_are_those_of_the_record_types(tmp_path):
     subprocess.run([sys.executable, "-m", "dejavox_schemas", tmp_path], check=True)
     generated = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     assert generated == {path.name: path.read_bytes() for path in ROOT.glob("schemas/*.json")}
+
+
+def holds_a_query(state):
+    """Whether any file has the account of the query that is in no finding."""
+    found = False
+    for path in (state / "rows").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found |= b"a-bystander" in path.read_bytes()
+    return found
+
+
+def test_an_idle_scan_closes_its_findings_and_deletes_its_rows(tmp_path):
+    state, alerts = tmp_path / "state", tmp_path / "alerts"
+    command = [*DEJAVOX, "scan", "-", "--state", state, "--window", "2s"]
+    with (
+        alerts.open("wb") as out,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=out, env=environment()) as scan,
+    ):
+        bystander = record(voice(2), speaker="a-bystander")
+        scan.stdin.write(b"".join(line + b"\n" for line in (bystander, *ATTACK[:3])))
+        scan.stdin.flush()
+        wait_for(alerts.read_text, "the finding")
+        assert holds_a_query(state)
+        wait_for(lambda: alerts.read_text().count("\n") == 2, "the close")
+        wait_for(lambda: not holds_a_query(state), "the rows to go")
+    assert [alert["activity_name"] for alert in lines(alerts.read_text())] == ["Create", "Close"]
+
+
+def test_an_idle_detector_deletes_its_rows(tmp_path):
+    with Detector(state=tmp_path, window="1s") as detector:
+        detector.check(query(voice(2), speaker="a-bystander"))
+        assert holds_a_query(tmp_path)
+        wait_for(lambda: not holds_a_query(tmp_path), "the rows to go")
+
+
+def test_scan_finds_nothing_in_retries_that_are_out_of_order():
+    uses = [record(voice(2), time=T0 + s, speaker="a", accepted=True) for s in (0, 400, 200)]
+    scanned = dejavox("scan", "-", stdin=b"\n".join(uses).decode())
+    assert (scanned.returncode, scanned.stdout) == (0, "")
+
+
+def test_close_findings_closes_a_folders_findings_once(tmp_path):
+    scanned = dejavox("scan", "-", "--state", tmp_path, stdin=b"\n".join(ATTACK[:3]).decode())
+    (opened,) = lines(scanned.stdout)
+    (closed,) = lines(dejavox("close-findings", "--state", tmp_path).stdout)
+    assert closed["finding_info"]["uid"] == opened["finding_info"]["uid"]
+    assert closed["activity_name"] == "Close"
+    again = dejavox("close-findings", "--state", tmp_path)
+    assert (again.returncode, again.stdout) == (0, "")
+    assert dejavox("close-findings", "--state", tmp_path / "mistyped").returncode == 2

@@ -82,3 +82,14 @@ def test_state_from_a_later_release_is_refused(tmp_path):
     Path(tmp_path, "deployment.json").write_text('{"format": 2}')
     with pytest.raises(DejavoxError, match="upgrade"):
         Detector(state=tmp_path)
+
+
+def test_state_of_format_1_follows_a_shorter_window_and_its_finding_closes(tmp_path, monkeypatch):
+    shutil.unpack_archive(stored_state.ARCHIVE, tmp_path, "zip")
+    alerts = []
+    for later_s in (60, 7_200):
+        now_ms = stored_state.WRITTEN_MS + later_s * 1000
+        monkeypatch.setattr("dejavox.runtime.detector.now_ms", lambda now_ms=now_ms: now_ms)
+        Detector(state=tmp_path, window="1h", on_alert=alerts.append).close()
+    assert [(a["activity_name"], a["count"]) for a in map(orjson.loads, alerts)] == [("Close", 4)]
+    assert not any(b"victim-" in path.read_bytes() for path in (tmp_path / "rows").iterdir())

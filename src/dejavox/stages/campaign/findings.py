@@ -46,18 +46,19 @@ class Findings:
     def __init__(self, ledger: Ledger, rules: Rules) -> None:
         self._ledger, self._rules = ledger, rules
 
-    def update(self, subject: Subject, time_ms: int, *, may_hold: bool = True) -> list[Output]:
+    def update(self, subject: Subject, time_ms: int) -> list[Output]:
         """Save a subject that has changed, and bring its finding into line with it."""
         headline, outputs = subject.headline(self._rules), list[Output]()
         if headline is None:
             if subject.uid:
                 outputs = self._withdraw(subject, time_ms)
-        elif subject.announced is None and subject.is_provisional and may_hold:
+        elif subject.announced is None and subject.is_provisional:
             if not subject.uid:
                 subject.uid = _new_uid(subject)
                 self._ledger.held.start(subject.id, time_ms)
         else:
             outputs = self._announce(subject, headline, time_ms)
+            self._ledger.open.start(subject.id, time_ms)
         self._ledger.save(subject)
         return outputs
 
@@ -85,7 +86,8 @@ class Findings:
 
     def tick(self, time_ms: int) -> list[Output]:
         """Open the held findings whose time is up, and close those that have gone quiet."""
-        outputs = self.open_held(time_ms, held_by_ms=time_ms - thresholds.HOLD_MS)
+        held = self._ledger.held.take_started_by(time_ms - thresholds.HOLD_MS, _DUE_PER_TICK)
+        outputs = self._open(held, time_ms)
         quiet_since_ms = time_ms - self._rules.close_after_ms
         for subject_id in self._ledger.open.take_started_by(quiet_since_ms, _DUE_PER_TICK):
             if subject := self._ledger.subject(subject_id):
@@ -97,14 +99,9 @@ class Findings:
         any_held = self._ledger.held.any_started_by(time_ms - thresholds.HOLD_MS)
         return any_held or self._ledger.open.any_started_by(time_ms - self._rules.close_after_ms)
 
-    def open_held(self, time_ms: int, held_by_ms: int | None = None) -> list[Output]:
-        """Open the findings that were held by that time or, if none is given, all of them."""
-        held = self._ledger.held
-        due = (
-            sorted(held) if held_by_ms is None else held.take_started_by(held_by_ms, _DUE_PER_TICK)
-        )
-        subjects = filter(None, map(self._ledger.subject, due))
-        return [out for each in subjects for out in self.update(each, time_ms, may_hold=False)]
+    def open_held(self, time_ms: int) -> list[Output]:
+        """Open every held finding now."""
+        return self._open(dict.fromkeys(sorted(self._ledger.held), time_ms), time_ms)
 
     def close_all(self, time_ms: int, because: str = "") -> list[Output]:
         outputs = self.open_held(time_ms)
@@ -120,6 +117,17 @@ class Findings:
         outcome: Outcome = "adversarial" if headline.severity >= Severity.HIGH else "suspect"
         return Verdict(query_id, outcome, subject.uid, subject.reason(headline.kind))
 
+    def _open(self, held_since_ms: dict[int, int], time_ms: int) -> list[Output]:
+        """A held finding's window runs from the end of its hold, however late the tick comes."""
+        outputs: list[Output] = []
+        for subject_id, since_ms in held_since_ms.items():
+            subject = self._ledger.subject(subject_id)
+            if subject and (headline := subject.headline(self._rules)):
+                outputs += self._announce(subject, headline, time_ms)
+                self._ledger.open.start(subject.id, min(since_ms + thresholds.HOLD_MS, time_ms))
+                self._ledger.save(subject)
+        return outputs
+
     def _announce(self, subject: Subject, headline: Headline, time_ms: int) -> list[Output]:
         before, subject.announced, outputs = subject.announced, headline, list[Output]()
         if before is None:
@@ -129,7 +137,6 @@ class Findings:
         elif headline != before:
             subject.retractions += headline.severity < before.severity
             outputs.append(_alert(subject, Activity.UPDATE, time_ms))
-        self._ledger.open.start(subject.id, time_ms)
         outputs += filter(None, (self.verdict(subject, name) for name in subject.unflagged))
         subject.unflagged = []
         return outputs

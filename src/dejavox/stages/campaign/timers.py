@@ -39,9 +39,9 @@ class Timers:
         """Whether `take_started_by` has work to do."""
         return bool(self._heap) and self._heap[0][0] <= time_ms
 
-    def take_started_by(self, time_ms: int, limit: int) -> list[int]:
+    def take_started_by(self, time_ms: int, limit: int) -> dict[int, int]:
         """Cancel and return the timers that are that old, looking at no more than `limit`."""
-        due = []
+        due = {}
         for _ in range(limit):
             if not self.any_started_by(time_ms):
                 break
@@ -51,5 +51,5 @@ class Timers:
                 heapq.heappush(self._heap, (started_ms, subject_id))
             elif started_ms is not None:
                 self.cancel(subject_id)
-                due.append(subject_id)
+                due[subject_id] = started_ms
         return due
