@@ -1,8 +1,8 @@
 """Every detection threshold, with its unit and its reason.
 
-docs/detection.md defines the terms. A *score* is the local DTW's: about one point for each band of
-each frame on which two signatures agree. A *frame* is 32 ms. `tests/detect/test_rules.py` switches
-each threshold off in turn, and shows what goes wrong without it.
+docs/detection.md defines the terms. A *score* is the local DTW's: up to 40 points for each frame
+on which two signatures agree. A *frame* is 32 ms. The scenarios in `tests/detect/rules/` switch
+each threshold off in turn, and show what goes wrong without it. A new threshold needs one too.
 
 The geometry of the features themselves, such as band counts and window lengths, is not here. It is
 part of the state format, and stands beside the code in `features/`.
@@ -59,10 +59,13 @@ FASTDTW_CALLS = 6
 """Rows of one bucket that may have cost a FastDTW call. Each call takes milliseconds."""
 
 CLUSTERS_JOINED = 3
-"""Clusters that one posting may match. This bounds the alignments and matches that it costs."""
+"""Clusters that one posting may match. This bounds the matches that it sends on."""
 
 MISSES = 2
-"""Rows that may fall short before the search ends. Rows are tried best first."""
+"""Rows that may fall short before the search ends, to save alignments. Rows are tried best first.
+
+A close call that FastDTW turns down, or that it has no budget for, does not count as a miss.
+"""
 
 PAPER_DISTANCE = 1.5
 """FastDTW distance for each frame of both clips. The default of `paper_distance`."""
@@ -82,7 +85,10 @@ FEWEST_ROWS = 4
 """Rows that stay however long they are, so that probing with long clips is still seen."""
 
 UNSCORABLE_ROWS = 32
-"""Rows with no speech. They have a cap of their own, so they cannot push speech out."""
+"""Rows with no speech. They have a cap of their own, so they cannot push speech out.
+
+The cap must leave room to count up to `UNSCORABLE_QUERIES`.
+"""
 
 FLOOD_POSTINGS = 48
 """Postings that a bucket has ever had. From then on, a new copy replaces the earlier copies.
@@ -142,13 +148,19 @@ PROMPT_PARTS = 3
 """Separate stretches of one clip in which a shared sound is looked for. A prompt may loop."""
 
 BLUR_FRAMES = 3
-"""Frames that are cut on each side of a prompt. The STFT's window smears a sound that far."""
+"""Frames that are cut on each side of a prompt, so that its edges do not make callers look alike.
+
+The STFT's window smears a sound, and the stretch that is found stops a little short of its ends.
+"""
 
 OWN_SPEECH_BANDS = 400
 """Marked bands. With less than this left beside a prompt, a clip has no speech of its own."""
 
 OWN_SPEECH_ANCHORS = 48
-"""Anchored keys. A clip with this many is far longer than the excerpt that a match carries."""
+"""Anchored keys, of which 40 s of speech has about this many.
+
+Such a clip is taken to have speech of its own, even if the excerpt in a match shows none.
+"""
 
 SPREAD_ANCHORS = 12
 """Anchored keys. With this many, the keys that two clips share show how much of them is alike."""

@@ -1,0 +1,146 @@
+"""Shared prompts: a sound that many callers' clips hold, and that is nobody's attack."""
+
+import numpy as np
+
+from dejavox.audio import RATE, effects
+from dejavox.matching import shared_audio
+from dejavox.stages.campaign import prompts
+from tests.detect.rules.switches import HUGE, Switch, fails_without
+from tests.detect.rules.traffic import (
+    Detector,
+    Stages,
+    altered,
+    filed,
+    new_rng,
+    pause,
+    phrase,
+    probes,
+    voice,
+)
+
+
+def at_new_accounts(clips):
+    """A detector that has heard each clip, with a little line noise, at an account of its own."""
+    rng, detector = new_rng(), Detector()
+    for n, x in enumerate(clips):
+        detector.hear(effects.noise(x, 40, rng), speaker=f"a{n}")
+    return detector
+
+
+def after(prompt, number, seconds=3):
+    return np.concatenate([prompt, voice(100 + number, seconds)])
+
+
+def padded(x):
+    return np.pad(x, (0, 3 * RATE))
+
+
+@fails_without(PROMPT_ACCOUNTS=HUGE, PROMPT_SHARE=0, UNRELATED_AGREEMENT=-1, OWN_SPEECH_BANDS=HUGE)
+def test_a_customer_who_hears_the_same_prompt_on_every_call_is_left_alone():
+    prompt = voice(1, 1.5)
+    detector = at_new_accounts(after(prompt, n) for n in range(16))
+    for n in range(16, 20):
+        detector.hear(after(prompt, n), speaker="regular")
+    assert detector.kinds == {"background"}
+
+
+@fails_without(PROMPT_ACCOUNTS=2)
+def test_an_attacker_with_four_accounts_cannot_have_a_recording_taken_for_a_prompt():
+    recording, detector = voice(1, 1.5), Detector()
+    for n in range(12):
+        detector.hear(after(recording, n), speaker=f"own{n % 4}")
+    verdicts = [detector.hear(x, speaker=f"v{n}") for n, x in enumerate(probes(recording, 5))]
+    assert verdicts[-1] != "clear"
+
+
+@fails_without(PROMPTS_KEPT=HUGE)
+def test_many_shared_sounds_neither_grow_the_list_of_prompts_nor_push_out_a_known_one():
+    rng, stages = new_rng(), Stages()
+    for n, accounts in enumerate([6] + 40 * [2]):
+        sound = phrase(rng, 16)
+        for k in range(accounts):
+            stages.see(np.concatenate([sound, phrase(rng, 32)]), f"a{n}-{k}", f"key{n}")
+    kept = prompts.read(stages.campaigns, "")
+    assert len(kept) <= 32
+    assert sum(prompt.is_known for prompt in kept) == 1
+
+
+@fails_without(PROMPT_SHARE=2)
+def test_a_recording_with_a_little_new_speech_after_it_is_not_a_prompt():
+    detector = at_new_accounts(after(voice(1, 2.5), n, 1.3) for n in range(12))
+    assert detector.kinds == {"probing"}
+
+
+@fails_without(PROMPT_PARTS=1)
+def test_a_prompt_that_is_heard_twice_in_each_call_is_still_a_prompt():
+    prompt = voice(1, 1.5)
+    detector = at_new_accounts(after(prompt, n) for n in range(16))
+    for n in range(16, 19):
+        detector.hear(np.concatenate([after(prompt, n), after(prompt, 10 + n)]), speaker="regular")
+    assert detector.kinds == {"background"}
+
+
+@fails_without(BLUR_FRAMES=0)
+def test_the_edges_of_a_prompt_do_not_make_short_answers_look_alike():
+    calls = (padded(after(voice(1, 1.5), n, 0.5)) for n in range(16))
+    assert "probing" not in at_new_accounts(calls).kinds
+
+
+@fails_without(OWN_SPEECH_BANDS=0)
+def test_a_recording_that_is_known_as_a_prompt_still_cannot_probe_one_account():
+    recording = voice(1, 1.5)
+    detector = at_new_accounts(after(recording, n) for n in range(16))
+    assert detector.kinds == {"background"}
+    assert [detector.hear(x, speaker="victim") for x in probes(recording, 3)][-1] == "suspect"
+
+
+@fails_without(OWN_SPEECH_ANCHORS=HUGE)
+def test_a_prompt_is_still_a_prompt_if_the_callers_speech_begins_beyond_the_excerpt():
+    """Each call lasts a minute and has 70 keys. Its posting holds only the prompt and a pause."""
+    rng, detector = new_rng(), Detector()
+    prompt = phrase(rng, 30)
+    for n in range(6):
+        excerpt = np.concatenate([altered(rng, prompt, 1), pause(98)])
+        detector(filed(excerpt, f"a{n}", "key", frame_count=1_875, anchor_keys=rng.bytes(4 * 70)))
+    assert detector.kinds == {"background"}
+
+
+@fails_without(Switch(shared_audio, "_shared_key_span", lambda *_: 0.0), SPREAD_ANCHORS=HUGE)
+def test_a_recording_that_is_spread_in_pieces_through_a_long_clip_is_not_a_prompt():
+    """New speech follows each piece, so the excerpt in any one match looks like a prompt."""
+    pieces = [voice(k, 1.6) for k in range(8)]
+    clips = ([after(x, 10 * n + k, 2.5) for k, x in enumerate(pieces)] for n in range(5))
+    assert "probing" in at_new_accounts(map(np.concatenate, clips)).kinds
+
+
+def findings_across_accounts(clips):
+    detector = Detector()
+    for n, clip in enumerate(clips):
+        detector.see(clip, f"a{n}", "key")
+    return detector.kinds
+
+
+@fails_without(OWN_SPEECH_BANDS=1)
+def test_a_recording_with_only_a_cough_and_silence_after_it_is_not_a_prompt():
+    rng = new_rng()
+    recording = phrase(rng, 40)
+    clips = [[altered(rng, recording, 1), phrase(rng, 6), pause(100)] for _ in range(3)]
+    assert findings_across_accounts(map(np.concatenate, clips)) == {"probing"}
+
+
+@fails_without(CLEAN_AGREEMENT=0)
+def test_a_rooms_tail_is_not_taken_for_the_callers_own_speech():
+    """Each copy has been through another room, which blurs it and leaves a tail of its own."""
+    rng = new_rng()
+    recording = phrase(rng, 36)
+    clips = [[altered(rng, recording, 7), phrase(rng, 14), pause(50)] for _ in range(3)]
+    assert findings_across_accounts(map(np.concatenate, clips)) == {"probing"}
+
+
+@fails_without(UNRELATED_AGREEMENT=2)
+def test_a_copy_that_matches_only_where_it_is_loudest_is_not_a_prompt():
+    """The rest of each copy is too noisy to score, but agrees at about 0.3."""
+    rng = new_rng()
+    loud, rest = phrase(rng, 20), phrase(rng, 80)
+    clips = [[altered(rng, loud, 2), altered(rng, rest, 14)] for _ in range(3)]
+    assert findings_across_accounts(map(np.concatenate, clips)) == {"probing"}
