@@ -15,6 +15,8 @@ from dejavox_streams.connection import explain
 
 log = logging.getLogger("dejavox")
 
+_told_to_stop = threading.Event()
+
 
 class Interrupted(Exception):
     """The worker lost its place through no fault of its settings or its input."""
@@ -25,6 +27,9 @@ def exit_or_restart(error: BaseException) -> NoReturn:
     may_pass = isinstance(error, Interrupted | CommitFailedError | KafkaTimeoutError | TimeoutError)
     may_pass = may_pass or getattr(error, "retriable", False)
     expected = may_pass or isinstance(error, DejavoxError) or "kafka" in type(error).__module__
+    if may_pass and _told_to_stop.is_set():  # A new process would not know of the signal.
+        log.warning("%s", explain(error))
+        _exit_cleanly()
     action = "Starting again from the last commit" if may_pass else "Stopping, with nothing lost"
     log.error("%s. %s", action, explain(error), exc_info=None if expected else error)
     _end_children()
@@ -36,15 +41,16 @@ def exit_or_restart(error: BaseException) -> NoReturn:
 
 def exit_within(seconds: float) -> None:
     """Exit cleanly by then, even if a broker that is away keeps the last commit waiting."""
-
-    def exit_now() -> None:
-        log.info("Stopped. Work that was not committed will be done again.")
-        _end_children()
-        os._exit(0)
-
-    timer = threading.Timer(seconds, exit_now)
+    _told_to_stop.set()
+    timer = threading.Timer(seconds, _exit_cleanly)
     timer.daemon = True
     timer.start()
+
+
+def _exit_cleanly() -> NoReturn:
+    log.info("Stopped. Work that was not committed will be done again.")
+    _end_children()
+    os._exit(0)
 
 
 def _end_children() -> None:

@@ -49,10 +49,21 @@ class Inputs:
         self.is_open = False
         """False from the start of a rebalance until state is recovered."""
         self.on_finished: list[Callable[[], object]] = []
+        self._closed_for_good = False
 
     @property
     def is_busy(self) -> bool:
         return any(waiting.in_hand for waiting in self.topics.values())
+
+    def open(self) -> None:
+        """Hand out what is fetched from now on."""
+        if not self._closed_for_good:
+            self.reset()
+            self.is_open = True
+
+    def close_for_good(self) -> None:
+        """The worker is stopping, so a recovery that ends later must not start the agents again."""
+        self.is_open, self._closed_for_good = False, True
 
     async def close(self) -> None:
         """Hand out nothing more, and wait for the agents to finish what they have."""
@@ -93,7 +104,7 @@ class Waiting:
         self.in_hand = True
         try:
             yield batches
-        except Exception as error:  # Faust would log it, and go on with the next event.
+        except Exception as error:  # Faust would log it, and start the agent again.
             exit_or_restart(error)
         finally:
             self.in_hand = False

@@ -19,7 +19,7 @@ from dejavox.ingest.files import now_ms
 from dejavox.runtime.partition import Partition
 from dejavox.runtime.topology import Topology
 from dejavox.state.rocks import RocksStore
-from dejavox_streams.exits import Interrupted, exit_or_restart
+from dejavox_streams.exits import exit_or_restart
 from dejavox_streams.health import Health
 from dejavox_streams.inputs import Batch
 
@@ -69,6 +69,10 @@ class PartitionedStore(Store[bytes, bytes]):
         try:
             for event in batch:
                 fetched: Batch = event.value
+                # A batch that was on its way when a rebalance began stays in Faust's buffer until
+                # the next recovery, by when its partition may be another worker's.
+                if fetched.tp not in self.partitions:
+                    continue
                 records = ((record.value, record.timestamp) for record in fetched.records)
                 self.partitions[fetched.tp].restore(records, fetched.next_offset - 1)
                 self._health.progressed()
@@ -101,9 +105,3 @@ class RocksTable(faust.Table[bytes, bytes]):
     @override
     def _new_store(self) -> PartitionedStore:
         return self.store
-
-    @override
-    async def on_changelog_event(self, event: Any) -> None:
-        """Faust would drop the batch and go on from after it, which leaves a hole in the state."""
-        if event.message.generation_id != self.app.consumer_generation_id:
-            exit_or_restart(Interrupted("A changelog fetch outlived a rebalance"))

@@ -18,7 +18,7 @@ from dejavox_schemas.internal import Tick
 from dejavox_streams import connection, metrics
 from dejavox_streams.checkpoint import Checkpoint, Record
 from dejavox_streams.exits import exit_or_restart
-from dejavox_streams.faust_patches.correctness import App, Consumer, NoCodec
+from dejavox_streams.faust_patches.correctness import App, Consumer
 from dejavox_streams.health import Health
 from dejavox_streams.inputs import Inputs, Waiting
 from dejavox_streams.outbox import Outbox
@@ -59,11 +59,10 @@ class Worker:
     def input(self, topic: str, stage: str) -> TopicT:
         """A Faust topic for an agent to read. Each event's value is a `Waiting`."""
         self._inputs.topics[topic] = Waiting(self._inputs, stage)
-        # With no bound on its events, a busy agent holds up no other. Its records are bounded.
-        return self.app.topic(topic, schema=NoCodec(), acks=False, maxsize=2**20)
+        return self._faust_topic(topic)
 
     def table(self, changelog: str, folder: Path) -> PartitionedStore:
-        topic = self.app.topic(changelog, schema=NoCodec(), acks=False)
+        topic = self._faust_topic(changelog)
         table = RocksTable(self.app, folder, self.topology, self._health, changelog_topic=topic)
         self.app.tables.add(table)
         self._stores.append(table.store)
@@ -104,6 +103,7 @@ class Worker:
         await stop.wait()
         watching.cancel()
         self._health.ready = False
+        self._inputs.close_for_good()
         await checkpointing
         await self._finish_and_commit()
         ticking.cancel()
@@ -112,6 +112,10 @@ class Worker:
         expiring.cancel()
         for store in self._stores:
             store.close()
+
+    def _faust_topic(self, name: str) -> TopicT:
+        """Faust neither decodes nor acknowledges its events, whose values are already objects."""
+        return self.app.topic(name, value_serializer="raw", acks=False)
 
     async def _send_records(self, records: Iterable[Outgoing]) -> None:
         await self._outbox.send(

@@ -1,17 +1,32 @@
 import contextlib
 import shutil
 
+import pytest
+
 from dejavox_schemas.internal import Posting, unpack
 from tests.support import wait_for
 from tests.support.alerts import latest
+from tests.support.broker import Broker
+from tests.support.deployment import Deployment
 from tests.support.speech import probes, record, voice
 
 FLAGS = ("--window", "12s", "--partitions", 2)
 
 
-def holders(deployment, marks):
-    """The files of the workers and of the broker that hold any of these bytes."""
-    folders = [deployment.folder, *(deployment.broker.folder / "data").glob(f"*{deployment.name}*")]
+def fingerprint_marks(deployment):
+    """Bytes by which to recognise the fingerprints that have been made so far."""
+    values = deployment.values(deployment.private("postings"))
+    sent = [m for value in values for m in unpack(value) if isinstance(m, Posting)]
+    pieces = {p.features[at : at + 20] for p in sent for at in range(0, len(p.features) - 20, 100)}
+    return {piece for piece in pieces if len(set(piece)) > 12} | {p.key for p in sent}
+
+
+def every_disk(deployment):
+    return [deployment.folder, *(deployment.broker.folder / "data").glob(f"*{deployment.name}*")]
+
+
+def holders(folders, marks):
+    """The names of the folders, in or below these, with a file that holds any of these bytes."""
     found = set()
     for path in (path for folder in folders for path in folder.rglob("*")):
         with contextlib.suppress(FileNotFoundError, IsADirectoryError):
@@ -26,22 +41,15 @@ def test_fingerprints_leave_every_disk_and_findings_close_on_an_idle_topic(deplo
         [record(x, speaker="v") for x in [*probes(voice(1), 4), voice(2)]], partitions=2
     )
     deployment.settle()
-    sent = [
-        m
-        for v in deployment.values(deployment.private("postings"))
-        for m in unpack(v)
-        if isinstance(m, Posting)
-    ]
-    pieces = {p.features[at : at + 20] for p in sent for at in range(0, len(p.features) - 20, 100)}
-    marks = {piece for piece in pieces if len(set(piece)) > 12} | {p.key for p in sent}
-    places = " ".join(holders(deployment, marks))
+    marks = fingerprint_marks(deployment)
+    places = " ".join(holders(every_disk(deployment), marks))
     for topic in ("postings", "buckets", "matches", "campaigns"):
         assert deployment.private(topic) in places
     assert "0" in places.split()
 
     worker.kill()
     worker = deployment.start(*FLAGS, state="state").ready()
-    wait_for(lambda: not holders(deployment, marks), "the fingerprints to go")
+    wait_for(lambda: not holders(every_disk(deployment), marks), "the fingerprints to go")
     assert [(a["activity_name"], a["count"]) for a in latest(deployment.read("alerts"))] == [
         ("Close", 4)
     ]
@@ -54,3 +62,51 @@ def test_fingerprints_leave_every_disk_and_findings_close_on_an_idle_topic(deplo
     deployment.send([record(x) for x in probes(voice(3), 3)], partitions=2)
     deployment.settle()
     assert len(latest(deployment.read("alerts"))) == 2
+
+
+@pytest.fixture
+def on_own_broker(tmp_path):
+    broker = Broker(tmp_path).start()
+    deployment = Deployment(broker, tmp_path)
+    yield deployment
+    print(deployment.logs())
+    deployment.close()
+    broker.kill()
+
+
+def test_fingerprints_leave_the_disks_of_workers_whose_broker_is_away(on_own_broker):
+    deployment, flags = on_own_broker, ("--window", "20s", "--partitions", 2)
+    running, restarted = (deployment.start(*flags, state=name) for name in ("a", "b"))
+    deployment.shared_by([running, restarted], partitions=2)
+    deployment.send([record(voice(n)) for n in range(8)], partitions=2)
+    deployment.settle()
+    marks = fingerprint_marks(deployment)
+
+    deployment.broker.kill()
+    restarted.kill()
+    assert holders([running.state], marks)
+    assert holders([restarted.state], marks)
+    restarted = deployment.start(*flags, state="b")
+    wait_for(lambda: not holders([running.state, restarted.state], marks), "the fingerprints to go")
+
+    assert "Waiting for it" in restarted.log
+    # Had this worker started again, it would have deleted them in the same way as the other.
+    assert "Waiting for it" not in running.log
+    assert [running.process.poll(), restarted.process.poll()] == [None, None]
+
+
+def test_a_finding_is_closed_once_after_a_restart_with_a_longer_window(deployment):
+    worker = deployment.start(*FLAGS, state="state").ready()
+    deployment.send([record(x) for x in probes(voice(1), 3)], partitions=2)
+    wait_for(lambda: deployment.read("alerts"), "the finding to open")
+    assert worker.stop() == 0
+
+    worker = deployment.start("--window", "30s", state="state").ready()
+    wait_for(lambda: latest(deployment.read("alerts"))[0]["activity_name"] == "Close", "its close")
+    deployment.settle()
+    assert worker.stop() == 0
+
+    opened, closed = deployment.read("alerts")
+    assert (opened["activity_name"], closed["activity_name"]) == ("Create", "Close")
+    assert (closed["finding_info"]["uid"], closed["count"]) == (opened["finding_info"]["uid"], 3)
+    assert closed["time"] - opened["time"] >= 30_000

@@ -45,7 +45,8 @@ class App(faust.App):
             recovery_consistency_check=False,
             stream_recovery_delay=0,
             stream_wait_empty=False,  # `before_revoking` waits for the agents.
-            stream_buffer_maxsize=2,  # This counts changelog batches, of up to a megabyte each.
+            # This bounds every queue of events. A changelog's event holds up to a megabyte.
+            stream_buffer_maxsize=2,
             broker_request_timeout=connection.REQUEST_TIMEOUT_S,
         )
         self.dejavox_settings, self.inputs, self.before_revoking = settings, inputs, before_revoking
@@ -56,21 +57,18 @@ class App(faust.App):
 
     @override
     def _new_transport(self) -> "Transport":
+        """Faust would look its driver up by the broker's URL, and so use none of these patches."""
         return Transport(self.conf.broker, self)
 
     @override
     def on_rebalance_end(self) -> None:
-        """By now tables are recovered, inputs are sought, and Faust has cleared its queues."""
+        """Open the inputs, now that tables are recovered and Faust has cleared its queues.
+
+        Faust itself resumes them before it has sought them, and so skips records.
+        """
         super().on_rebalance_end()
         assert isinstance(self.consumer, Consumer)
         self.consumer.open_inputs()
-
-
-class NoCodec(faust.Schema):  # type: ignore[type-arg]
-    @override
-    def loads_value(self, app: Any, message: Any, **options: Any) -> Any:
-        """Faust's codecs skip what they cannot read, and would let a producer choose pickle."""
-        return message.value
 
 
 class _Readable:
@@ -151,11 +149,10 @@ class ConsumerThread(speed.BatchingThread):
 
     @override
     def verify_event_path(self, now: float, tp: TP) -> None:
-        """Faust logs errors about partitions that are merely idle. `watchdog` watches instead."""
+        """Faust's check crashes the worker if a partition's offset is being reset just then.
 
-    @override
-    def verify_recovery_event_path(self, now: float, tp: TP) -> None:
-        """The same, during recovery."""
+        That happens when retention passes the position. `watchdog` looks for stalls instead.
+        """
 
 
 class Consumer(speed.BatchingConsumer):
@@ -171,6 +168,7 @@ class Consumer(speed.BatchingConsumer):
 
     @override
     def _new_consumer_thread(self) -> ConsumerThread:
+        """Faust has no setting for the class of this thread."""
         return ConsumerThread(self, loop=self.loop, beacon=self.beacon)
 
     @override
@@ -184,13 +182,13 @@ class Consumer(speed.BatchingConsumer):
 
     @override
     async def on_partitions_assigned(self, assigned: set[TP], generation_id: int = 0) -> None:
-        """A recovery that was begun for an earlier assignment must not open the inputs."""
+        """Mark the new assignment, because Faust lets the recovery of an earlier one finish."""
         self._assignment_token = object()
         await super().on_partitions_assigned(assigned, generation_id)
 
     @override
     async def perform_seek(self) -> None:
-        """Faust resumes inputs before it has sought them, and so skips records. Ours wait."""
+        """Note the assignment that the seek began under. Only that one's inputs may be opened."""
         token = self._assignment_token
         await super().perform_seek()
         self._sought_under = token
@@ -200,15 +198,10 @@ class Consumer(speed.BatchingConsumer):
         """aiokafka reads an empty set of partitions as "all", and Faust discards what it gets."""
         return await super()._getmany(_Readable(self), timeout)
 
-    @override
-    def on_buffer_full(self, tp: TP) -> None:
-        """`throttle` does this. Faust's pausing and resuming can undo a rebalance's."""
-
     def open_inputs(self) -> None:
         token = self._assignment_token
         if token is not None and (self._sought_under is token or not self.assignment()):
-            self.app.inputs.reset()
-            self.app.inputs.is_open = True
+            self.app.inputs.open()
             self._fetch_if_room()
 
     async def confirm_membership(self) -> None:

@@ -84,6 +84,13 @@ class BatchingConsumer(driver.Consumer):
         return changelogs | {batch.tp: [batch] for batch in last_of_topic.values()}
 
     @override
+    def on_buffer_full(self, tp: TP) -> None:
+        """Faust would pause a partition whose agent is busy, and sleep for 1 s if all are paused.
+
+        `BatchingThread.throttle` bounds what waits instead.
+        """
+
+    @override
     def _to_message(self, tp: TP, record: Batch) -> ConsumerMessage:
         """A changelog's event holds its batch, and an input's holds all that waits in its topic."""
         value: Any = self.app.inputs.topics.get(tp.topic, record)
