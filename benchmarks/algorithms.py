@@ -64,7 +64,9 @@ def dtw(scratch, scale):
         if (speech := harmonics.speech(narrow)) is not None
     ]
     logs = list(itertools.pairwise(log.astype(float) for log, _ in scored))
-    signatures = list(itertools.pairwise(signature.signature(speech) for _, speech in scored))
+    signatures = list(
+        itertools.pairwise(signature.signature(speech.energies) for _, speech in scored)
+    )
     peaks(signatures[0][0], signatures[0][1:])
     ours, fast, compiled = interleaved_ms(
         (lambda pair: peaks(pair[0], pair[1:]), signatures * 50),

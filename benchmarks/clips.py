@@ -6,8 +6,7 @@ import itertools
 import numpy as np
 
 from dejavox.audio import RATE, effects
-from dejavox.features import harmonics, signature
-from dejavox.features.fbank import fbank
+from dejavox.features.analysis import analyse
 from dejavox.lab import disguises
 from dejavox.lab.corpus import distinct, read_corpus
 from dejavox.matching.local_dtw import align
@@ -66,7 +65,7 @@ def _close_call_snr(x, rng):
     """The least noise at which two copies mostly score under a sure match."""
 
     def noisy(snr_db):
-        return signature.signature(harmonics.speech(fbank(effects.noise(x, snr_db, rng))[1]))
+        return analyse(effects.noise(x, snr_db, rng)).clip.signature
 
     for snr_db in np.arange(20, -30, -0.25):
         scores = [align(noisy(snr_db), noisy(snr_db)).score for _ in range(12)]

@@ -12,7 +12,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-FORMAT = 1
+FORMAT = 2
 """The version of these records, of the stored rows, and of the fingerprints inside both."""
 
 
@@ -33,6 +33,13 @@ class Position(Struct, frozen=True, array_like=True):
         if not found:
             raise ValueError(f"{text!r} is not a position")
         return cls(found[1], int(found[2]) if found[2] else None, int(found[3]))
+
+
+class ChannelKeys(Struct, frozen=True, array_like=True):
+    anchor_keys: bytes
+    """Four bytes of each."""
+    loudest_hash: int
+    """Of the half second around the loudest sample. A machine plays a prompt alike each time."""
 
 
 class QueryInfo(Struct, frozen=True, array_like=True):
@@ -58,6 +65,8 @@ class QueryInfo(Struct, frozen=True, array_like=True):
     """The clip's duration, in FBANK frames."""
     anchor_keys: bytes = b""
     """For a clip longer than a posting holds, four bytes of each anchored key, in time order."""
+    channel_keys: tuple[ChannelKeys, ...] = ()
+    """One for each channel, if two or more hold different speech."""
 
     @property
     def order(self) -> tuple[int, int]:
@@ -80,6 +89,8 @@ class Posting(Struct, frozen=True, array_like=True, tag=0):
     query: QueryInfo
     features: bytes
     """A signature in `default`, and float log FBANK in `paper`. Empty for an unscorable query."""
+    sketch: bytes = b""
+    """In `default`, the waveform sketch of the same frames."""
 
 
 class Link(IntEnum):
@@ -105,6 +116,8 @@ class Match(Struct, frozen=True, array_like=True, tag=1):
     old: QueryInfo
     new_signature: bytes = b""
     old_signature: bytes = b""
+    new_sketch: bytes = b""
+    old_sketch: bytes = b""
     """In `default`, what matched, so that the campaign stage can tell a prompt from an attack."""
 
 

@@ -71,7 +71,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     channels: Annotated[int | None, _about("Of headerless audio")] = None
     channel: Annotated[
         Annotated[int, Meta(ge=1)] | None,
-        _about("The channel that the verifier hears, from 1; else all are mixed"),
+        _about("The channel that the verifier hears, from 1; else each is checked"),
     ] = None
     registry: Annotated[str | None, _about("The schema registry's URL, for Avro")] = None
     registry_user: Annotated[str | None, _about("For the registry")] = None

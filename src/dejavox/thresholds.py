@@ -8,10 +8,28 @@ The geometry of the features themselves, such as band counts and window lengths,
 part of the state format, and stands beside the code in `features/`.
 """
 
-# What counts as speech (features/harmonics.py).
+# What counts as speech (features/analysis.py, tones.py, harmonics.py, sketch.py).
+
+PURE_TONE_DB = 22
+"""dB. A sound whose two strongest peaks are this far above all the rest of it is a tone."""
+
+STEADY_TONE_DRIFT = 0.06
+"""From 0 for frequencies that never move to 1 for noise. A voice drifts more than a chime does."""
+
+VOICED_RIPPLE_DB = 2.1
+"""dB between neighbouring bands, on average. Harmonics give more, and noise gives less."""
+
+CLICK_DB = 20
+"""dB. A moment that stands this far above most of its frame is a click, and not a voice."""
+
+BURST_DB = 6
+"""dB above the speech. Louder noise is taken out, or the keys would be anchored in it."""
+
+SKETCH_RANGE_DB = 30
+"""dB under the speech. Quieter frames are left out of the sketch, whose evidence they dilute."""
 
 REFERENCE_RANK = 8
-"""Frames. A clip's level is that of its 8th loudest frame, so that a click cannot set it."""
+"""Frames. A clip's level is at most that of its 8th loudest frame, so a yelp cannot set it."""
 
 FAINT_DB = 42
 """dB under that level. Anything fainter is hidden, because a probe's own noise changes it."""
@@ -26,9 +44,15 @@ PADDING_DB = 70
 """dB under the clip's level. Quieter frames are padding, and say nothing of the clip's noise."""
 
 SPEECH_FRAMES = 4
-"""Frames with three or more harmonics. With fewer, a clip is silence, noise or a tone."""
+"""Voiced frames, with three or more harmonics. With fewer, a clip is silence, noise or a tone."""
 
-# When one query is a copy of another (stages/cluster/copies.py, matching/timing.py).
+# When one query is a copy of another (stages/cluster/copies.py, matching/).
+
+WAVEFORM_Z = 15
+"""Standard deviations of the sketches' correlation. A person's repeats stay under 13."""
+
+ALIKE_SCORE = 20
+"""Score. Clips that reach it may be the same words: they count as repeats, and may be copies."""
 
 MATCH_SCORE = 300
 """Score. The default of `match_score`: people who repeat a phrase almost never reach it."""
@@ -36,11 +60,13 @@ MATCH_SCORE = 300
 CLOSE_SCORE = 190
 """Score. The default of `close_score`: from here to a match is a close call, to be examined."""
 
-CLOSE_SCORE_PER_LOG_ROW = 25
-"""Score, times the natural log of the rows in a bucket, that is added to `close_score`.
+SCORE_PER_REPEAT = 6
+"""Score that is added to both of those, for each other row of the bucket that is alike.
 
-The best of many genuine repeats scores higher than the best of few. The bar rises to match, so that
-a customer who calls all day is no likelier to be flagged.
+The best of many genuine repeats scores higher than the best of few, and a practised speaker's can
+score over 400. The bars rise to match, so that a customer who calls all day is not flagged. A hash
+bucket holds too few of one person's queries to count them, so there it is assumed that an account
+has `SPEAKER_BUCKET_ROWS` repeats, and that queries with no account have half as many.
 """
 
 TIGHT_AGREEMENT = 0.75
@@ -58,14 +84,8 @@ STRAIGHT_TOLERANCE_FRAMES = 0.7
 FASTDTW_CALLS = 6
 """Rows of one bucket that may have cost a FastDTW call. Each call takes milliseconds."""
 
-CLUSTERS_JOINED = 3
-"""Clusters that one posting may match. This bounds the matches that it sends on."""
-
-MISSES = 2
-"""Rows that may fall short before the search ends, to save alignments. Rows are tried best first.
-
-A close call that FastDTW turns down, or that it has no budget for, does not count as a miss.
-"""
+CANDIDATES = 3
+"""Rows that one posting is aligned with, best first. This bounds its cost and its matches."""
 
 PAPER_DISTANCE = 1.5
 """FastDTW distance for each frame of both clips. The default of `paper_distance`."""
@@ -105,10 +125,10 @@ FLOOD_LOOSE_SHARE = 0.5
 FLOOD_LOOSE_COPIES = 3
 """Earlier copies that stay after a loose match, since a disguised query matches only some."""
 
-# Retries and replays (stages/retries.py, stages/campaign/findings.py).
+# Retries and replays (stages/cluster/same_audio.py, stages/campaign/audio_uses.py, findings.py).
 
 RETRY_MS = 5 * 60_000
-"""Milliseconds. The same audio at one account within this time is a client trying again."""
+"""Milliseconds. A recording at one account this soon, from no other call or source, is a retry."""
 
 MAX_RETRIES = 10
 """Retries that count as one attempt. Clients give up long before, so any more are replays."""
@@ -133,7 +153,22 @@ PAIRS_IN_A_BUCKET = 8
 UNSCORABLE_QUERIES = 30
 """Different clips with no speech at one account. So many mean that the detector is blind there."""
 
-# Shared prompts (stages/campaign/prompts.py, matching/shared_audio.py).
+# Shared prompts (stages/campaign/prompts.py, sharing.py, review.py, matching/shared_audio.py).
+
+ECHO_DB = 12
+"""dB under a clip's loud voiced frames. A shared sound so much quieter is an echo."""
+
+VOICE_SHARE = 0.15
+"""Of a shared sound, that must be voiced and no echo. With less, it is a noise on the line.
+
+A sound that holds more than half of all the voice in its clip passes with less.
+"""
+
+REJECTED_RUN = 12
+"""Rejections, less acceptances, in a run of queries that share a sound. That sound is an attack's.
+
+If one honest caller in five were rejected, a prompt would have such a run once in 17 million calls.
+"""
 
 PROMPT_ACCOUNTS = 5
 """Accounts that must share a sound before it is cut out of every match as a prompt."""
@@ -142,7 +177,13 @@ PROMPTS_KEPT = 32
 """Prompts for each tenant. Every match is compared with each, so this bounds its cost."""
 
 PROMPT_SHARE = 0.5
-"""Of each clip. A shared sound that takes up this much is the recording itself, and no prompt."""
+"""Of each clip. A shared sound that takes up this much is the recording itself, and no prompt.
+
+A short clip's is still a prompt if both callers have speech of their own, and both were accepted.
+"""
+
+WHOLE_SHARE = 0.75
+"""Of a long clip. A replay must be seen to span this much, or it may be only a long prompt."""
 
 PROMPT_PARTS = 3
 """Separate stretches of one clip in which a shared sound is looked for. A prompt may loop."""
@@ -154,12 +195,9 @@ The STFT's window smears a sound, and the stretch that is found stops a little s
 """
 
 OWN_SPEECH_BANDS = 400
-"""Marked bands. With less than this left beside a prompt, a clip has no speech of its own."""
+"""Marked bands of voiced frames. With fewer beside a shared sound, that sound is no prompt.
 
-OWN_SPEECH_ANCHORS = 48
-"""Anchored keys, of which 40 s of speech has about this many.
-
-Such a clip is taken to have speech of its own, even if the excerpt in a match shows none.
+With under a quarter as many, the shared sound is all the speech there is, and may be a replay.
 """
 
 SPREAD_ANCHORS = 12

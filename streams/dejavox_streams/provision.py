@@ -37,13 +37,13 @@ async def prepare(settings: Settings) -> tuple[Deployment, bytes]:
     if known := await read_deployment(settings):
         known.secret_for(settings, where, START_AFRESH)
     plan = await create_topics(settings, known)
-    if known is None:
-        sizes = {topic.name: topic.partitions for topic in plan}
-        topics = Topics(settings)
-        offered = Deployment.new(settings, sizes[topics.postings], sizes[topics.matches])
+    if known is None or known != known.migrated():
+        sizes, topics = {topic.name: topic.partitions for topic in plan}, Topics(settings)
+        offered = known or Deployment.new(settings, sizes[topics.postings], sizes[topics.matches])
         async with connection.producer(settings) as producer:
-            await producer.send_and_wait(topics.deployment, offered.to_json(), partition=0)
-        # Workers that start together each offer their facts. The first record wins.
+            await producer.send_and_wait(
+                topics.deployment, offered.migrated().to_json(), partition=0
+            )
         known = await read_deployment(settings)
         assert known
     return known, known.secret_for(settings, where, START_AFRESH)
@@ -56,7 +56,10 @@ async def read_deployment(settings: Settings) -> Deployment | None:
             return None
     async with connection.reader(settings, name) as consumer:
         records = [r async for r in connection.until_end(consumer, TopicPartition(name, 0))]
-    return Deployment.parse(records[0].value or b"", f"The topic {name}") if records else None
+    offers = [Deployment.parse(record.value or b"", f"The topic {name}") for record in records]
+    # Workers that start together each offer their facts, and the first wins. A migration then adds
+    # the same history again, with a later format.
+    return next((facts for facts in reversed(offers) if facts.history == offers[0].history), None)
 
 
 async def create_topics(settings: Settings, known: Deployment | None) -> list[Topic]:

@@ -46,9 +46,7 @@ def run():
 
 
 def test_a_finding_opens_rises_and_closes(run):
-    verdicts = [
-        run(fingerprint(x, n, speaker=f"v{n}", accepted=n == 12)) for n, x in enumerate(COPIES)
-    ]
+    verdicts = [run(fingerprint(x, n, speaker="v", accepted=n == 12)) for n, x in enumerate(COPIES)]
     assert verdicts == 2 * ["clear"] + 8 * ["suspect"] + 4 * ["adversarial"]
     run.tick(24 * HOUR)
     assert len(run.alerts) == 3
@@ -63,9 +61,15 @@ def test_a_finding_opens_rises_and_closes(run):
     assert len({a.alert_id for a in run.alerts}) == 4
 
 
+def test_probes_at_rotating_accounts_are_a_replay_and_then_probing(run):
+    verdicts = [run(fingerprint(x, n, speaker=f"v{n}")) for n, x in enumerate(COPIES[:3])]
+    assert verdicts == ["clear", "suspect", "suspect"]
+    assert run.story == [("CREATE", "replay", "MEDIUM", 2), ("UPDATE", "probing", "MEDIUM", 3)]
+
+
 def test_an_acceptance_before_any_rejection_is_not_critical(run):
     for n, x in enumerate(COPIES[:4]):
-        run(fingerprint(x, n, accepted=n == 0))
+        run(fingerprint(x, n, speaker="v", accepted=n == 0))
     assert run.story == [("CREATE", "probing", "MEDIUM", 3)]
 
 
@@ -84,7 +88,8 @@ def test_the_window_is_by_event_time_in_either_order(run, hours, last):
 
 def test_rows_expire_by_when_they_were_written(run):
     assert [
-        run(fingerprint(x), now_s) for x, now_s in zip(COPIES, (0, 0, 26 * HOUR), strict=False)
+        run(fingerprint(x, speaker="v"), now_s)
+        for x, now_s in zip(COPIES, (0, 0, 26 * HOUR), strict=False)
     ] == 3 * ["clear"]
 
 
@@ -206,6 +211,7 @@ def test_a_flood_keeps_few_rows_and_still_counts_every_query_and_sees_a_replay(r
 def test_a_flood_of_close_calls_keeps_to_fastdtws_budget_and_to_few_slots(monkeypatch):
     calls, rng, table = [], np.random.default_rng(0), Table(MemoryStore(), 1)
     monkeypatch.setattr(timing, "keeps_time", lambda *pair: calls.append(pair) or True)
+    monkeypatch.setattr(thresholds, "WAVEFORM_Z", np.inf)
     rules, matched = Rules(match_score=1e9), 0
     for n in range(120):
         copy = effects.noise(X, rng.uniform(-0.5, 0.5), rng)
@@ -221,7 +227,7 @@ def test_a_flood_of_close_calls_keeps_to_fastdtws_budget_and_to_few_slots(monkey
 def test_a_recording_taken_for_a_prompt_still_cannot_probe_one_account():
     bench, rng = Bench(RULES), np.random.default_rng(0)
     x = voice(5, 1.2)
-    for n in range(8):
+    for n in range(16):
         bench.show(
             fingerprint(
                 effects.noise(np.concatenate([x, voice(200 + n, 3)]), 40, rng), speaker=f"c{n}"

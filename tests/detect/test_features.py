@@ -5,6 +5,8 @@ import pytest
 from dejavox.audio import effects
 from dejavox.features import anchors, harmonics, signature
 from dejavox.features.adlsh import ad_lsh
+from dejavox.features.analysis import analyse
+from dejavox.features.clip import concatenate
 from dejavox.features.fbank import fbank
 from tests.support.speech import voice
 
@@ -46,14 +48,20 @@ def pattern(x):
 
 
 def test_gain_changes_no_signature():
-    loud, quiet = (signature.unpack(signature.signature(pattern(voice(2) * g))) for g in (1, 0.125))
+    loud, quiet = (
+        signature.unpack(signature.signature(pattern(voice(2) * g).energies)) for g in (1, 0.125)
+    )
     assert np.mean(loud == quiet) > 0.999
     assert 0.2 < np.mean(loud != 0) <= 1
 
 
+def anchors_of(x, secret):
+    speech = pattern(x)
+    return anchors.anchors(speech.energies, speech.level, anchors.projections(secret))[0]
+
+
 def keys(x, secret=b"a"):
-    found, _ = anchors.anchors(pattern(x), anchors.projections(secret))
-    return {(anchor.family, anchor.symbols) for anchor in found}
+    return {(anchor.family, anchor.symbols) for anchor in anchors_of(x, secret)}
 
 
 def test_anchored_keys_survive_padding_and_depend_on_the_secret():
@@ -64,7 +72,7 @@ def test_anchored_keys_survive_padding_and_depend_on_the_secret():
 
 
 def test_a_long_clip_has_anchors_all_along():
-    found, _ = anchors.anchors(pattern(voice(5, 30)), anchors.projections(b"a"))
+    found = anchors_of(voice(5, 30), b"a")
     frames = [0, *(anchor.frame for anchor in found), 30 * 31]
     assert max(np.diff(frames)) < 4 * 31
 
@@ -85,3 +93,12 @@ def test_what_is_not_speech(sound):
 
 def test_a_loud_tone_does_not_hide_speech():
     assert pattern(voice(6) * 0.3 + effects.tone(1000, 2, 0.5)) is not None
+
+
+@pytest.mark.parametrize("at", [0, 7, 30, 63])
+def test_a_clip_can_be_cut_anywhere_and_joined_again(at):
+    clip = analyse(voice(7)).clip
+    before, after = clip.part(0, at), clip.part(at, clip.frame_count)
+    assert concatenate([before, after]) == clip
+    assert clip.blank(0, at).part(at, clip.frame_count) == after
+    assert clip.blank(at, clip.frame_count).part(at, clip.frame_count).voiced_bands == 0

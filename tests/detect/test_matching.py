@@ -1,10 +1,13 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dejavox.audio import effects
-from dejavox.features import harmonics, signature
+from dejavox.features import harmonics, signature, sketch
+from dejavox.features.analysis import analyse
 from dejavox.features.fbank import fbank
+from dejavox.matching import waveform
 from dejavox.matching.local_dtw import align, peaks
 from dejavox.matching.timing import keeps_time
 from dejavox.stages.campaign import distinct
@@ -13,7 +16,7 @@ from tests.support.speech import probes, voice
 
 
 def signed(x):
-    return signature.signature(harmonics.speech(fbank(x)[1]))
+    return signature.signature(harmonics.speech(fbank(x)[1]).energies)
 
 
 def plain_dtw(new, old):
@@ -46,6 +49,30 @@ def test_the_path_finds_a_copy_behind_other_speech():
     found = align(signed(np.concatenate([voice(2, 1.024), x])), signed(x))
     assert found.score > 1_000
     assert set((found.new - found.old)[5:-5]) == {32}
+
+
+def signs_of(clip):
+    """One sample for each bit, and 0 in the frames that have none."""
+    flags = np.frombuffer(clip.sketch, np.uint8, clip.frame_count)
+    bits = np.unpackbits(
+        np.frombuffer(clip.sketch[clip.frame_count :], np.uint8), bitorder="little"
+    )
+    signs = np.zeros((clip.frame_count, sketch.SAMPLES_PER_FRAME))
+    signs[flags >= sketch.HAS_SIGNS] = (2.0 * bits - 1).reshape(-1, sketch.SAMPLES_PER_FRAME)
+    return signs.ravel()
+
+
+@pytest.mark.parametrize("shift", [0, 4, 700, 5_000])
+@pytest.mark.parametrize("polarity", [1, -1])
+def test_the_compiled_correlation_is_the_plain_one(shift, polarity):
+    """It leaves out a word at the edge of each run of frames, so it may be a little lower."""
+    x = voice(4)
+    new, old = analyse(polarity * np.pad(probes(x, 1)[0], (shift, 0))).clip, analyse(x).clip
+    a, b = signs_of(new), signs_of(old)
+    plain = np.abs(np.correlate(a, b, "full")).max() / np.sqrt(min(map(np.count_nonzero, (a, b))))
+    (found,) = waveform.correlate(new, [old], peaks(new.signature, [old.signature]))
+    assert 0.9 * plain < found.z < 1.05 * plain
+    assert found.z > 25
 
 
 def test_fastdtw_tells_a_change_of_speed_from_a_change_of_rhythm():

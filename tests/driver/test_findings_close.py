@@ -7,7 +7,7 @@ from faust.types import TP
 from dejavox.audio.wav import to_wav
 from dejavox.runtime.topology import Stream
 from dejavox.stages import hashing
-from dejavox.stages.campaign import prompts
+from dejavox.stages.campaign import review
 from dejavox_schemas.internal import Link, Match, Tick, pack
 from dejavox_streams.checkpoint import Record
 from tests.driver.driver import Driver, fingerprint_of
@@ -18,7 +18,8 @@ CAMPAIGNS = TP(Stream.MATCHES, 0)
 
 
 def attack(seed):
-    return [record(x, f"a{seed}-{n}", time=T0) for n, x in enumerate(probes(voice(seed, 1), 3))]
+    copies = enumerate(probes(voice(seed, 1), 3))
+    return [record(x, f"a{seed}-{n}", time=T0, speaker=f"v{seed}") for n, x in copies]
 
 
 def open_findings(driver, count):
@@ -104,8 +105,8 @@ def test_a_tick_reads_no_open_finding_once_the_allow_list_has_been_applied(tmp_p
     driver = Driver(allow=tmp_path / "allow.toml")
     open_findings(driver, 200)
     partition, compared, read = driver.partition(CAMPAIGNS), [], []
-    explained_by, disk = prompts.explained_by, partition.table.store
-    monkeypatch.setattr(prompts, "explained_by", lambda *a: compared.append(1) or explained_by(*a))
+    explain, disk = review.explaining_entry, partition.table.store
+    monkeypatch.setattr(review, "explaining_entry", lambda *a: compared.append(1) or explain(*a))
 
     assert partition.process(Stream.MATCHES, [Tick()], driver.now_ms) == [Tick()]
     assert 0 < len(compared) <= 8

@@ -49,7 +49,9 @@ def test_bad_input_is_a_verdict():
 
 def test_threads_may_share_a_detector():
     with Detector() as detector, ThreadPoolExecutor(4) as threads:
-        verdicts = [v.verdict for v in threads.map(detector.check, map(query, COPIES))]
+        verdicts = [
+            v.verdict for v in threads.map(detector.check, (query(x, speaker="v") for x in COPIES))
+        ]
     assert [verdicts.count(v) for v in ("clear", "suspect", "adversarial")] == [2, 8, 2]
 
 
@@ -63,10 +65,10 @@ def test_an_alert_whose_callback_fails_is_offered_again():
 
     detector = Detector(on_alert=flaky)
     for x in COPIES[:2]:
-        detector.check(query(x))
+        detector.check(query(x, speaker="v"))
     with pytest.raises(OSError, match="away"):
-        detector.check(query(COPIES[2]))
-    assert detector.check(query(COPIES[3])).verdict == "suspect"
+        detector.check(query(COPIES[2], speaker="v"))
+    assert detector.check(query(COPIES[3], speaker="v")).verdict == "suspect"
     assert alerts == 2 * alerts[:1]
 
 

@@ -13,17 +13,17 @@ from tests.support.alerts import latest, members
 from tests.support.deployment import DEJAVOX, FRAGILE, dejavox, environment
 from tests.support.speech import CORPUS, T0, manifest, probes, query, record, voice
 
-ATTACK = [record(x, f"p{n}", speaker=f"v{n}") for n, x in enumerate(probes(voice(1), 11))]
+ATTACK = [record(x, f"p{n}", speaker="v") for n, x in enumerate(probes(voice(1), 11))]
 
 
 def lines(text):
     return [orjson.loads(line) for line in text.splitlines()]
 
 
-def test_the_demo_catches_the_third_query():
+def test_the_demo_catches_the_second_query():
     shown = dejavox("demo")
     assert shown.returncode == 0
-    assert "caught at its query 3. Genuine queries flagged: 0 of 12." in shown.stdout
+    assert "caught at its query 2. Genuine queries flagged: 0 of 12." in shown.stdout
 
 
 def test_the_demo_takes_a_folder_and_can_feed_a_pipe(tmp_path):
@@ -94,13 +94,13 @@ def test_scan_finds_the_reused_passphrases_and_nothing_else_on_any_number_of_cor
     groups = [
         {p for p in recording if recording[p] == r}
         for r, n in Counter(recording.values()).items()
-        if n > 2
+        if n > 1
     ]
     runs = [
         dejavox("scan", CORPUS / "passphrases", "--jobs", n, "--verdicts", tmp_path / f"{n}")
         for n in (1, 2)
     ]
-    assert len(groups) == 16
+    assert len(groups) == 18
     for run in runs:
         assert sorted(map(sorted, map(members, latest(lines(run.stdout))))) == sorted(
             map(sorted, groups)

@@ -76,10 +76,11 @@ def test_state_of_format_1_opens_and_its_campaign_goes_on(tmp_path, monkeypatch)
     assert [v.verdict for v in verdicts] == ["duplicate", *6 * ["suspect"], "adversarial"]
     (alert,) = map(orjson.loads, alerts)
     assert (alert["activity_name"], alert["count"]) == ("Update", 11)
+    assert orjson.loads((tmp_path / "deployment.json").read_bytes())["format"] == 2
 
 
 def test_state_from_a_later_release_is_refused(tmp_path):
-    Path(tmp_path, "deployment.json").write_text('{"format": 2}')
+    Path(tmp_path, "deployment.json").write_text('{"format": 3}')
     with pytest.raises(DejavoxError, match="upgrade"):
         Detector(state=tmp_path)
 
@@ -87,7 +88,7 @@ def test_state_from_a_later_release_is_refused(tmp_path):
 def test_state_of_format_1_follows_a_shorter_window_and_its_finding_closes(tmp_path, monkeypatch):
     shutil.unpack_archive(stored_state.ARCHIVE, tmp_path, "zip")
     alerts = []
-    for later_s in (60, 7_200):
+    for later_s in (60, 7_200, 9_000):
         now_ms = stored_state.WRITTEN_MS + later_s * 1000
         monkeypatch.setattr("dejavox.runtime.detector.now_ms", lambda now_ms=now_ms: now_ms)
         Detector(state=tmp_path, window="1h", on_alert=alerts.append).close()

@@ -43,7 +43,7 @@ def test_every_format_gives_the_clip_back(name):
 
 def test_amr():
     heard = decode(AMR.read_bytes())
-    assert len(heard) / RATE == 2.9  # FFmpeg leaves out the five frames of comfort noise.
+    assert len(heard) / RATE == 3
     assert np.linalg.norm(heard) == pytest.approx(np.linalg.norm(X), rel=0.2)
 
 
@@ -220,3 +220,10 @@ def test_an_attack_that_only_the_average_of_two_channels_holds():
     assert finding["count"] == 4
     nameless = [query(saved(x)) for x in stereo]
     assert sum(len(findings(nameless, f"secret {n}")[0]) for n in range(20)) >= 17
+
+
+def test_the_pauses_in_amr_keep_their_length():
+    """An AMR encoder sends almost nothing in a pause: here, 50 packets that say "no data"."""
+    header, packets = AMR.read_bytes()[:6], AMR.read_bytes()[6:]
+    paused = decode(header + packets + 50 * b"\x7c" + packets)
+    assert len(paused) == 2 * len(decode(header + packets)) + RATE

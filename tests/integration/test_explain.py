@@ -47,9 +47,11 @@ def explain(folder, uid, alerts="alerts.jsonl"):
 def test_the_page_is_whole_and_self_contained(scanned):
     folder, uid = scanned
     page = explain(folder, uid[:8].upper())
-    assert re.findall(r'(?:src|href)="([^,]*)', page) == ["data:image/png;base64"] * 3
+    assert re.findall(r'(?:src|href)="([^,]*)', page) == ["data:image/png;base64"] * 4
     assert re.findall(r"probe-\d|genuine", page) == [f"probe-{n}" for n in range(5)]
     assert all(text in page for text in ("Critical.", "0.71", "<strong>accepted", "&lt;script&gt;"))
+    members, repeat = re.search(r"correlation, z</td>.*?>(\d+)<.*?>(\d+)<", page).groups()
+    assert int(repeat) < 15 < int(members)
     assert not re.search("<script|<audio|\x00|\u202e", page)
     assert (folder / "page.html").stat().st_mode & 0o077 == 0
 
@@ -64,7 +66,7 @@ def test_a_browser_shows_hostile_text_as_text(scanned, tmp_path):
     command = ["chromium", *options, "--dump-dom", (folder / "page.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
     assert "&lt;/td&gt;&lt;script&gt;alert(1)&lt;/script&gt;{{7*7}}" in dom
-    assert (dom.count("<img"), dom.count("<script")) == (3, 0)
+    assert (dom.count("<img"), dom.count("<script")) == (4, 0)
 
 
 def test_records_that_have_gone_or_moved_are_not_passed_off_as_members(scanned, tmp_path, capsys):
@@ -83,7 +85,7 @@ def test_other_formats_and_pseudonyms(scanned, tmp_path, format):
     members = read_alert((folder / "alerts.jsonl").read_bytes().splitlines()[0]).members
     (tmp_path / "alerts").write_bytes(line(finding(members), format, pseudonymise=True))
     page = explain(folder, finding().uid, tmp_path / "alerts")
-    assert ("probe-1" in page, "victim-" in page, page.count("<img")) == (True, False, 3)
+    assert ("probe-1" in page, "victim-" in page, page.count("<img")) == (True, False, 4)
 
 
 def test_an_unknown_finding(scanned, capsys):

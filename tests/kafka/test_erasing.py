@@ -19,7 +19,7 @@ def test_erasing_everything_and_starting_again_with_a_new_secret(deployment):
         return deployment.start("--partitions", 2, state="state", DEJAVOX_SECRET=secret).ready()
 
     def send(copies):
-        deployment.send([record(x) for x in copies], partitions=2)
+        deployment.send([record(x, speaker="v") for x in copies], partitions=2)
         deployment.settle()
 
     def close_findings():

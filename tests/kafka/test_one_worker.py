@@ -52,7 +52,7 @@ def test_old_records_give_their_own_campaigns_however_partitions_lag(running):
     hours = [0, 1, 2, 100, 101, 102, 300, 400]
     month_ago = time.time() - 720 * HOUR
     sent = [
-        record(x, f"h{h}", tenant="lag", time=month_ago + h * HOUR)
+        record(x, f"h{h}", tenant="lag", call="one", time=month_ago + h * HOUR)
         for x, h in zip(COPIES, hours, strict=False)
     ]
     running.send(sent[::-2])

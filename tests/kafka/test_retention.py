@@ -97,7 +97,7 @@ def test_fingerprints_leave_the_disks_of_workers_whose_broker_is_away(on_own_bro
 
 def test_a_finding_is_closed_once_after_a_restart_with_a_longer_window(deployment):
     worker = deployment.start(*FLAGS, state="state").ready()
-    deployment.send([record(x) for x in probes(voice(1), 3)], partitions=2)
+    deployment.send([record(x, speaker="v") for x in probes(voice(1), 3)], partitions=2)
     wait_for(lambda: deployment.read("alerts"), "the finding to open")
     assert worker.stop() == 0
 

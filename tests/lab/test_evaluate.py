@@ -16,7 +16,7 @@ from tests.support.speech import CORPUS, manifest, voice
 def test_the_quick_evaluation(tmp_path):
     need(importlib.util.find_spec("resemblyzer"), "the lab extra")
     manifest("sentences")
-    parts = ("--only", "genuine", "attacks", "disguises", "situations")
+    parts = ("--only", "genuine", "attacks", "disguises", "calls", "situations")
     done = dejavox(
         "evaluate", CORPUS, "--quick", *parts, "--out", tmp_path, "--cache", tmp_path, timeout=900
     )
@@ -26,9 +26,14 @@ def test_the_quick_evaluation(tmp_path):
     assert (default["caught"], default["fpr"]) == (1, 0)
     assert default["ads"] < 4 < 11 <= paper["ads"]
     assert all(row["right"] for row in results["situations"])
+    assert not any(row["paged"] for row in results["lines"])
+    assert not any(row["detectors"]["default"]["findings"] for row in results["genuine"])
+    assert all(r["same_account"] == 1 for r in results["replays"] if r["set"] == "sentences")
+    assert all(row["linked"] == 1 for row in results["loud"] if row["set"] == "sentences")
     page = (tmp_path / "report.html").read_text()
     assert page.count('<img src="data:image/png') == 2
     assert "Q = 12" in page
+    assert "<h2>Replays</h2>" in page
 
 
 def test_tune_writes_settings_and_claims_only_what_the_sample_shows(tmp_path):

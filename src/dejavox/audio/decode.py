@@ -1,14 +1,17 @@
 """Untrusted bytes to mono samples at 16 kHz, with FFmpeg kept away from files and the network."""
 
 import io
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import av
 import numpy as np
 import soxr
 from av.container import InputContainer
+from av.stream import Stream
 
 from dejavox import limits
 from dejavox.audio import RATE, Samples
@@ -35,31 +38,46 @@ _OPTIONS = {
     # Bytes in one WAV packet: each is a trip through Python, but the first is probed whole.
     "max_size": "4096",
 }
+_AMR_RATES = {"amr_nb": 8_000, "amr_wb": 16_000}
 _GSM_RATE, _GSM_FRAME_BYTES = 8_000, 33
 # A downmix this far under the loudest channel, in power, has cancelled itself.
 _CANCELLED = 0.01
+# Channels that correlate this well differ only in level, or by 20 dB less than they hold.
+_ONE_SOUND = 0.995
+
+
+class Views(NamedTuple):
+    """The mono signals that the verifier may hear. Any of them may be the attack."""
+
+    main: Samples
+    """The average of all channels or, if that cancels itself, the loudest channel."""
+    cancelled: list[Samples]
+    """The average, if it has cancelled itself."""
+    parties: list[Samples]
+    """If the channels are not all one sound, each different one."""
+
+    @property
+    def all(self) -> list[Samples]:
+        return [*self.cancelled, *self.parties, self.main]
 
 
 def decode(data: bytes, max_seconds: float = limits.MAX_SECONDS) -> Samples:
     """Decode one audio file, or raise `Rejected`."""
-    return decode_views(Query(data), max_seconds=max_seconds)[-1]
+    return decode_views(Query(data), max_seconds=max_seconds).main
 
 
 def decode_query(query: Query, channel: int | None = None) -> Samples:
-    """The last of `decode_views`, which is the loudest."""
-    return decode_views(query, channel)[-1]
+    return decode_views(query, channel).main
 
 
 def decode_views(
     query: Query, channel: int | None = None, max_seconds: float = limits.MAX_SECONDS
-) -> list[Samples]:
-    """What the verifier may hear: the average of all channels, unless `channel` (from 1) names one.
-
-    Where the average cancels itself, the loudest channel follows it. Either may be the attack.
-    """
+) -> Views:
+    """With `channel`, which counts from 1, that channel is the only view."""
     if not query.audio:
         raise Rejected("audio is empty")
-    return [np.ascontiguousarray(view) for view in _mix(_channels(query, max_seconds), channel)]
+    channels = [np.ascontiguousarray(samples) for samples in _channels(query, max_seconds)]
+    return _views(channels, channel)
 
 
 def _channels(query: Query, max_seconds: float) -> list[Samples]:
@@ -148,10 +166,24 @@ def _frames(container: InputContainer) -> Iterator[tuple[int, av.AudioFrame]]:
     """With their tracks' numbers. The verifier hears what is left of a damaged file: so do we."""
     with suppress(av.FFmpegError):
         for packet in container.demux(*container.streams.audio):
-            with suppress(av.FFmpegError):
-                for frame in packet.decode():
-                    assert isinstance(frame, av.AudioFrame)
-                    yield packet.stream.index, frame
+            try:
+                frames = packet.decode()
+            except av.FFmpegError:
+                frames = [*_pause_in_amr(packet.stream)]
+            for frame in frames:
+                assert isinstance(frame, av.AudioFrame)
+                yield packet.stream.index, frame
+
+
+def _pause_in_amr(stream: Stream) -> list[av.AudioFrame]:
+    """FFmpeg cannot decode the packets that AMR sends in a pause. Each stands for 20 ms."""
+    rate = _AMR_RATES.get(stream.codec_context.codec.canonical_name)
+    if rate is None:
+        return []
+    silence = np.zeros((1, rate // 50), np.float32)
+    frame = av.AudioFrame.from_ndarray(silence, format="fltp", layout="mono")
+    frame.sample_rate = rate
+    return [frame]
 
 
 def _track(fifos: list[av.AudioFifo]) -> list[Samples]:
@@ -182,15 +214,26 @@ def _resample(frame: av.AudioFrame) -> Samples:
     return samples
 
 
-def _mix(channels: list[Samples], channel: int | None) -> list[Samples]:
+def _views(channels: list[Samples], channel: int | None) -> Views:
     if len(channels) == 1:
-        return channels
+        return Views(channels[0], [], [])
     if channel is not None:
         if channel > len(channels):
             raise Rejected(f"channel is set to {channel}, but the audio has {len(channels)}")
-        return [channels[channel - 1]]
-    mix = np.zeros(max(map(len, channels)), np.float32)
+        return Views(channels[channel - 1], [], [])
+    length = max(map(len, channels))
+    channels = [np.pad(samples, (0, length - len(samples))) for samples in channels]
+    mix = np.zeros(length, np.float32)
     for samples in channels:
-        mix[: len(samples)] += samples / len(channels)
-    loudest = max(channels, key=lambda samples: float(samples @ samples))
-    return [mix, loudest] if mix @ mix < _CANCELLED * (loudest @ loudest) else [mix]
+        mix += samples / len(channels)
+    parties: list[Samples] = []
+    for samples in sorted(channels, key=lambda samples: -float(samples @ samples)):
+        if samples.any() and not any(_is_one_sound(samples, party) for party in parties):
+            parties.append(samples)
+    if parties and mix @ mix < _CANCELLED * (parties[0] @ parties[0]):
+        return Views(parties[0], [mix], [])
+    return Views(mix, [], parties if len(parties) > 1 else [])
+
+
+def _is_one_sound(a: Samples, b: Samples) -> bool:
+    return abs(float(a @ b)) >= _ONE_SOUND * math.sqrt(float(a @ a) * float(b @ b))

@@ -10,10 +10,10 @@ from dejavox.audio import RATE
 
 
 def to_wav(samples: ArrayLike, rate: int = RATE) -> bytes:
-    """Mono samples on a scale of ±1, as 16-bit PCM."""
+    """Samples on a scale of ±1, as 16-bit PCM. Several channels have shape (samples, channels)."""
     pcm = np.clip(np.rint(np.asarray(samples) * 32768), -32768, 32767).astype("<i2")
     file = io.BytesIO()
     with wave.open(file, "wb") as writer:
-        writer.setparams((1, 2, rate, len(pcm), "NONE", ""))
+        writer.setparams((pcm.shape[1] if pcm.ndim > 1 else 1, 2, rate, len(pcm), "NONE", ""))
         writer.writeframes(pcm.tobytes())
     return file.getvalue()

@@ -120,7 +120,7 @@ def _fields(heard: list[_Heard], reader: Reader, settings: Settings) -> Iterator
         with suppress(Rejected):
             first, second = (decode_query(heard[0].query, channel) for channel in (1, 2))
             if first.tobytes() != second.tobytes():
-                yield "note", "The channels are mixed. If the verifier hears one, set channel."
+                yield "note", "The channels differ. If the verifier hears one, set channel."
 
 
 def _clock(heard: list[_Heard]) -> Iterator[Remark]:

@@ -23,9 +23,8 @@ def say(message: str) -> None:
 
 
 def progress_bar(unit: str) -> "tqdm[NoReturn]":
-    """A count that rewrites itself on a terminal, and appears every 10 s in a log."""
-    interval_s = 0.2 if sys.stderr.isatty() else 10
-    return tqdm(unit=f" {unit}", mininterval=interval_s, delay=interval_s, leave=False)
+    """A count that rewrites itself on a terminal, and stays out of a log."""
+    return tqdm(unit=f" {unit}", delay=0.2, leave=False, disable=None)
 
 
 def start_logging(*, verbose: bool) -> None:

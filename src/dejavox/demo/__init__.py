@@ -9,8 +9,7 @@ import numpy as np
 from dejavox.audio.decode import decode
 from dejavox.audio.wav import to_wav
 from dejavox.errors import DejavoxError, Rejected
-from dejavox.features import harmonics
-from dejavox.features.fbank import fbank
+from dejavox.features.analysis import analyse
 from dejavox.ingest.files import AUDIO_SUFFIXES, walk
 from dejavox_schemas.public import Query
 
@@ -66,7 +65,7 @@ def _speech_in(folder: Path) -> list[tuple[str, bytes]]:
     for path in map(Path, walk(str(folder))):
         if path.suffix.lower() in AUDIO_SUFFIXES and len(clips) < _MOST_CLIPS:
             try:
-                if harmonics.speech(fbank(decode(audio := path.read_bytes()))[1]) is not None:
+                if analyse(decode(audio := path.read_bytes())):
                     clips.append((str(path.relative_to(folder)), audio))
             except Rejected:
                 continue

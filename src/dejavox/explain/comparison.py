@@ -51,7 +51,7 @@ def _shape(levels: Frames) -> Frames:
 def _shared_stretch(first: Frames, second: Frames) -> tuple[slice, slice]:
     """As the detector's local DTW finds it, or the two beginnings if it finds none."""
     speech = [harmonics.speech(energies) for energies in (first, second)]
-    signatures = [signature.signature(frames) for frames in speech if frames is not None]
+    signatures = [signature.signature(found.energies) for found in speech if found]
     if len(signatures) == 2:
         (peak,) = peaks(signatures[0], signatures[1:])
         starts = [max(end + 1 - _FRAMES, 0) for end in (peak.new_end, peak.old_end)]

@@ -7,9 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
-from dejavox import pages
+from dejavox import pages, thresholds
 from dejavox.explain.case import Exhibit
 from dejavox.explain.comparison import Comparison
+from dejavox.explain.evidence import Evidence
 from dejavox.features.fbank import FRAMES_PER_SECOND, Frames
 
 _DECISIONS = {
@@ -54,6 +55,20 @@ def side_by_side(comparison: Comparison, numbers: Sequence[int]) -> str:
     most = max(float(np.percentile(np.abs(comparison.difference), 99.5)), 1)
     picture = _bands(change, comparison.difference, title, "RdBu_r", -most, most)
     figure.colorbar(picture, ax=change, label="dB")
+    return pages.image(figure)
+
+
+def waveforms(evidence: Evidence, repeat: Evidence, numbers: Sequence[int]) -> str:
+    figure = pages.new_figure(height=2.8)
+    titles = ("Members {} and {}".format(*numbers), "A repeat, for comparison")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, title, each in zip(panels, titles, (evidence, repeat), strict=True):
+        lags_ms = (np.arange(len(each.z_by_lag)) - len(each.z_by_lag) / 2) / 4
+        axes.plot(lags_ms, each.z_by_lag, color="#2f6db5", linewidth=0.9)
+        for bar in (-thresholds.WAVEFORM_Z, thresholds.WAVEFORM_Z):
+            axes.axhline(bar, color="#c62828", linestyle="--", linewidth=1)
+        axes.set(title=title, xlabel="Lag, ms")
+    panels[0].set(ylabel="Correlation, z")
     return pages.image(figure)
 
 

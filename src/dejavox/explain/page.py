@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from dejavox import pages
+from dejavox import pages, thresholds
 from dejavox.alerts.reading import Alert
-from dejavox.explain import figures
+from dejavox.explain import evidence, figures
 from dejavox.explain.case import Exhibit
 from dejavox.explain.comparison import compare
 
@@ -30,6 +30,10 @@ def render(alerts: list[Alert], exhibits: list[Exhibit]) -> str:
             "identical": np.array_equal(first, last),
             "mean_db": float(np.abs(comparison.difference).mean()),
         }
+        if found := evidence.between(first, last):
+            repeat = evidence.of_a_repeat()
+            image = figures.waveforms(found, repeat, (first_number, last_number))
+            pair |= {"evidence": found, "repeat": repeat, "waveforms": image}
     page = pages.render(
         "explain.html",
         alerts=alerts,
@@ -40,6 +44,7 @@ def render(alerts: list[Alert], exhibits: list[Exhibit]) -> str:
         scores=any(e.score is not None for e in timed) and figures.scores(timed),
         pair=pair,
         when=_when,
+        waveform_z=thresholds.WAVEFORM_Z,
     )
     return _UNSEEN.sub(lambda found: found[0].encode("unicode_escape").decode(), page)
 

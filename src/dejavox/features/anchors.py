@@ -7,11 +7,11 @@ its *anchor*. Padding or added speech does not move an anchor, so disguised copi
 """
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import maximum_filter1d
 from scipy.special import ndtri
 
 from dejavox.features import harmonics
@@ -20,6 +20,9 @@ from dejavox.features.fbank import Frames
 
 # Symbols in each key. Coarse keys survive disguises; fine keys stay rare in a full store.
 FAMILIES = (3, 3, 5, 5)
+# Two more coarse keys see only the loudest harmonics: those over a floor of this many times the
+# mean band of loud speech. A codec, a hum or a quieter talker hardly changes them.
+PEAK_FAMILIES, _PEAK_FLOOR = (3, 3), 6
 _SUFFIX_SYMBOLS = 2
 _SYMBOLS = sum(FAMILIES) + _SUFFIX_SYMBOLS
 _FEATURES = 64
@@ -55,43 +58,63 @@ def projections(secret: bytes) -> NDArray[np.float32]:
 
 
 def anchors(
-    energies: Frames, matrices: NDArray[np.float32], first_frame: int = 0
+    energies: Frames, level: float, matrices: NDArray[np.float32]
 ) -> tuple[list[Anchor], bytes]:
-    """A clip's anchors in time order, and two symbols of the whole clip, to add to Ad-LSH's key."""
+    """A clip's anchors in time order, and two symbols of the whole clip, to add to Ad-LSH's key.
+
+    `level` is the loudness of the clip's speech, over all bands.
+    """
+    blocks = _block_features(_pattern(energies), matrices, _SYMBOLS)
+    floor = np.float32(_PEAK_FLOOR * level / energies.shape[1])
+    peak_blocks = _block_features(_pattern(energies + floor), matrices, sum(PEAK_FAMILIES))
+    found = [*_pick(blocks, FAMILIES, 0), *_pick(peak_blocks, PEAK_FAMILIES, len(FAMILIES))]
+    whole, _, _ = _symbols(blocks.sum(axis=0, keepdims=True), _POOL)
+    return sorted(found, key=lambda anchor: anchor.frame), whole[0, sum(FAMILIES) :].tobytes()
+
+
+def _pattern(energies: Frames) -> Frames:
     halved = energies[:, ::2] + energies[:, 1::2]
     z = harmonics.pattern(halved, bands=_ENVELOPE_BANDS, frames=_TREND_FRAMES)
-    z /= np.sqrt(np.linalg.norm(z, axis=1, keepdims=True) + 1)
-    blocks = _block_features(z, matrices)
+    z /= np.sqrt(np.sqrt(np.einsum("tb,tb->t", z, z)) + 1)[:, None]
+    return z
+
+
+def _pick(
+    blocks: NDArray[np.float32], sizes: tuple[int, ...], first_family: int
+) -> Iterator[Anchor]:
     symbols, peaks, rms = _symbols(blocks, _POOL)
     peaks /= (rms + 0.3 * rms.max() + 1e-9)[:, None]
-    found, first = [], 0
-    for family, size in enumerate(FAMILIES):
+    first = 0
+    for family, size in enumerate(sizes, first_family):
         own = slice(first, first + size)
         first += size
-        strength = peaks[:, own].sum(axis=1)
-        best_nearby = maximum_filter1d(strength, 2 * _REACH_BLOCKS + 1)
-        last = -_REACH_BLOCKS - 1
-        for block in np.flatnonzero(
-            strength >= np.maximum(best_nearby, _WEAKEST * strength.max())
-        ).tolist():
-            if block - last > _REACH_BLOCKS:
-                found.append(
-                    Anchor(family, symbols[block, own].tobytes(), first_frame + block * _BLOCK)
-                )
-                last = block
-    whole, _, _ = _symbols(blocks.sum(axis=0, keepdims=True), _POOL)
-    return sorted(found, key=lambda anchor: anchor.frame), whole[0, first:].tobytes()
+        for block in _strongest(peaks[:, own]):
+            yield Anchor(family, symbols[block, own].tobytes(), block * _BLOCK)
 
 
 @compiled
-def _block_features(z: Frames, matrices: NDArray[np.float32]) -> NDArray[np.float32]:
+def _strongest(peaks: NDArray[np.float32]) -> list[int]:
+    """The blocks at which these symbols, together, win most clearly."""
+    strength = peaks.sum(axis=1)
+    weakest, found, last = _WEAKEST * strength.max(), [], -_REACH_BLOCKS - 1
+    for block in range(len(strength)):
+        if block - last > _REACH_BLOCKS and strength[block] >= weakest:
+            nearby = strength[max(block - _REACH_BLOCKS, 0) : block + _REACH_BLOCKS + 1]
+            if strength[block] >= nearby.max():
+                found.append(block)
+                last = block
+    return found
+
+
+@compiled
+def _block_features(z: Frames, matrices: NDArray[np.float32], symbols: int) -> NDArray[np.float32]:
     """Shape (blocks, symbols, features): how projections of `z` turn from frame to later frame.
 
     With u = Gz, feature k of symbol s is u[t,k] u[t+lag,k+s+1] - u[t,k+s+1] u[t+lag,k]. It is
     antisymmetric in time, so a voice's average spectrum adds nothing to it.
     """
     frames = len(z)
-    blocks = np.zeros(((frames + _BLOCK - 1) // _BLOCK, _SYMBOLS, _FEATURES), np.float32)
+    blocks = np.zeros(((frames + _BLOCK - 1) // _BLOCK, symbols, _FEATURES), np.float32)
     for which, lag in enumerate(_LAGS):
         u = np.zeros((frames, _FEATURES + _SYMBOLS), np.float32)
         for t in range(frames):
@@ -102,7 +125,7 @@ def _block_features(z: Frames, matrices: NDArray[np.float32]) -> NDArray[np.floa
                     row[k] += weights[k] * level
         for t in range(frames - lag):
             now, later = u[t], u[t + lag]
-            for s in range(_SYMBOLS):
+            for s in range(symbols):
                 out, now_s, later_s = blocks[t // _BLOCK, s], now[s + 1 :], later[s + 1 :]
                 for k in range(len(out)):
                     out[k] += now[k] * later_s[k] - now_s[k] * later[k]
@@ -114,10 +137,10 @@ def _symbols(
     blocks: NDArray[np.float32], window: NDArray[np.float32]
 ) -> tuple[NDArray[np.uint8], NDArray[np.float32], NDArray[np.float32]]:
     """For each pooled window: every symbol, the size of its winning feature, and the RMS."""
-    count = len(blocks)
+    count, width = blocks.shape[:2]
     flat = blocks.reshape(count, -1)
-    symbols = np.zeros((count, _SYMBOLS), np.uint8)
-    peaks = np.zeros((count, _SYMBOLS), np.float32)
+    symbols = np.zeros((count, width), np.uint8)
+    peaks = np.zeros((count, width), np.float32)
     rms = np.zeros(count, np.float32)
     pooled = np.empty(flat.shape[1], np.float32)
     for centre in range(count):
@@ -131,7 +154,7 @@ def _symbols(
         for k in range(len(pooled)):
             power += pooled[k] * pooled[k]
         rms[centre] = np.sqrt(power / len(pooled))
-        for s in range(_SYMBOLS):
+        for s in range(width):
             features = pooled[s * _FEATURES : (s + 1) * _FEATURES]
             best, peak = 0, np.float32(0)
             for k in range(_FEATURES):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.extending import intrinsic
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -15,3 +16,11 @@ def compiled(function: _F) -> _F:
         return cast(_F, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # Numba found no folder that it may write to.
         return cast(_F, numba.njit(**options)(function))
+
+
+def _ctpop(context: Any, word: Any) -> Any:
+    return word(word), lambda context, builder, types, arguments: builder.ctpop(arguments[0])
+
+
+popcount = cast(Callable[[Any], int], intrinsic(_ctpop))
+"""The number of set bits in an integer, for compiled code alone."""

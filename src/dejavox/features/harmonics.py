@@ -1,7 +1,9 @@
 """The `default` profile's view of a clip: its harmonic pattern, free of gain and equalisation."""
 
+from typing import NamedTuple
+
 import numpy as np
-from scipy.ndimage import uniform_filter1d
+from numpy.typing import NDArray
 
 from dejavox import thresholds
 from dejavox.features.compiled import compiled
@@ -9,25 +11,67 @@ from dejavox.features.fbank import Frames
 
 # A band's steady noise is the level that it stays under for this share of the time.
 _NOISE_QUANTILE = 0.3
+# Voicing is judged up to 2,200 Hz, where the bands are narrow enough to part a voice's harmonics.
+_VOICING_BANDS = 48
+# A voice is as loud as its 5th loudest frame, which a yelp cannot set. One word may have fewer
+# frames than that, so it is also taken to be within 12 dB of its loudest.
+_VOICE_RANK, _VOICE_RANGE = 5, 10 ** (-12 / 10)
 
 
-def speech(energies: Frames) -> Frames | None:
-    """The energies with a floor added, which hides whatever is faint or is steady noise.
+class Speech(NamedTuple):
+    """Each array has an entry for every frame."""
 
-    Returns None for silence, steady noise and tones, which would all match their own kind.
+    energies: Frames
+    """With a floor added, which hides whatever is faint or is steady noise."""
+    level: float
+    """The loudness of the speech: the sum of a loud frame's bands."""
+    faint: NDArray[np.bool_]
+    """As far under the speech as an echo is."""
+    voiced: NDArray[np.bool_]
+    bursts: NDArray[np.bool_]
+    """Noise that is louder than the speech. It has been taken out of `energies`."""
+
+
+def speech(energies: Frames, sustained: NDArray[np.bool_] | bool = True) -> Speech | None:
+    """None for silence, steady noise and tones, which would all match their own kind.
+
+    Only a `sustained` frame can be voiced, because two clicks in one frame look like harmonics.
     """
-    loudness = energies.sum(axis=1)
-    rank = min(thresholds.REFERENCE_RANK, len(energies) // 3 + 1)
-    level = np.sort(loudness)[-rank]
-    faint = np.float32(10 ** (-thresholds.FAINT_DB / 10) * level / energies.shape[1] + 1e-10)
+    loudness = energies.sum(axis=1) + np.float32(1e-20)
+    voiced = (_ripple_db(energies) > thresholds.VOICED_RIPPLE_DB) & sustained
+    level = speech_level(loudness, voiced)
+    bursts = ~voiced & (loudness > level * 10 ** (thresholds.BURST_DB / 10))
+    floor = np.float32(10 ** (-thresholds.FAINT_DB / 10) * level / energies.shape[1] + 1e-10)
     unpadded = energies[loudness >= level * 10 ** (-thresholds.PADDING_DB / 10)]
     noise = np.sort(unpadded.T)[:, int(len(unpadded) * _NOISE_QUANTILE)]
     margin = thresholds.NOISE_MARGIN * min(1.0, len(unpadded) / thresholds.SHORT_CLIP_FRAMES) ** 2
+    if bursts.any():
+        energies = energies * ~bursts[:, None]
     # Speech is looked for under a lower floor, so that a noisy clip is still checked.
-    if _harmonic_frames(energies, faint + noise * (2.5 + margin / 8)) < thresholds.SPEECH_FRAMES:
+    if _harmonic_frames(energies, floor + noise * (2.5 + margin / 8)) < thresholds.SPEECH_FRAMES:
         return None
-    floored: Frames = energies + (faint + noise * margin)
-    return floored
+    faint = loudness < _voice_level(loudness[voiced], level) * 10 ** (-thresholds.ECHO_DB / 10)
+    return Speech(energies + (floor + noise * margin), float(level), faint, voiced, bursts)
+
+
+def speech_level(loudness: NDArray[np.float32], voiced: NDArray[np.bool_]) -> np.float32:
+    """The loudness of one of the loudest frames, but no more than that of a voiced one."""
+    rank = min(thresholds.REFERENCE_RANK, len(loudness) // 3 + 1)
+    level: np.float32 = np.sort(loudness)[-rank]
+    return min(level, loudness[voiced].max()) if voiced.any() else level
+
+
+def _voice_level(voiced_loudness: NDArray[np.float32], level: np.float32) -> np.float32:
+    loudest = np.sort(voiced_loudness)[-_VOICE_RANK:]
+    return max(loudest[0], loudest[-1] * _VOICE_RANGE) if len(loudest) else level
+
+
+def _ripple_db(energies: Frames) -> NDArray[np.float32]:
+    """For each frame, how far its bands stand from their neighbours. Harmonics make that large."""
+    low = energies[:, :_VOICING_BANDS]
+    levels = np.log10(low + (np.float32(1e-5) * low.max(axis=1, keepdims=True) + np.float32(1e-10)))
+    ripple = np.abs(levels - _moving_average(levels.T.copy(), 7).T).mean(axis=1)
+    return 10 * _moving_average(ripple[:, None], 3)[:, 0]
 
 
 @compiled
@@ -49,6 +93,21 @@ def pattern(energies: Frames, *, bands: int, frames: int) -> Frames:
     The first average takes away gain and the spectral envelope, and the second whatever is steady.
     """
     levels = np.log10(energies) * np.float32(10)
-    levels -= uniform_filter1d(levels, bands, axis=1, mode="nearest")
-    levels -= uniform_filter1d(levels, frames, axis=0, mode="nearest")
+    levels -= _moving_average(levels.T.copy(), bands).T
+    levels -= _moving_average(levels, frames)
     return levels
+
+
+@compiled
+def _moving_average(rows: Frames, size: int) -> Frames:
+    """Over an odd number of rows, with the first and the last repeated beyond the ends."""
+    last, averages, sums = len(rows) - 1, np.empty_like(rows), np.zeros(rows.shape[1])
+    for t in range(-size, len(rows)):
+        entering = rows[min(max(t + size // 2, 0), last)]
+        leaving = rows[max(t - size // 2 - 1, 0)]
+        for k in range(len(sums)):
+            sums[k] += np.float64(entering[k]) - (t > -1) * np.float64(leaving[k])
+        if t >= 0:
+            for k in range(len(sums)):
+                averages[t, k] = sums[k] / size
+    return averages

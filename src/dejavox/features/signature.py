@@ -43,12 +43,6 @@ def frame_count(packed: Signature) -> int:
     return len(packed) // FRAME_BYTES
 
 
-def cut(packed: Signature, centre: int, frames: int) -> Signature:
-    """Up to `frames` frames, as nearly centred on frame `centre` as the ends allow."""
-    start = max(0, min(centre - frames // 2, frame_count(packed) - frames))
-    return packed[start * FRAME_BYTES : (start + frames) * FRAME_BYTES]
-
-
 def blank(packed: Signature, start: int, stop: int) -> Signature:
     """A copy in which those frames have no marks, and so match nothing."""
     frames = words(packed).copy()
@@ -61,8 +55,3 @@ def unpack(packed: Signature) -> NDArray[np.int8]:
     bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little").view(np.int8)
     planes = bits.reshape(-1, 5, 16)
     return ((2 * planes[:, :4] - 1) * planes[:, 4:]).reshape(-1, 64)
-
-
-def marked_bands(packed: Signature) -> int:
-    """How much the signature holds: the marked bands of all its frames."""
-    return 4 * int(np.bitwise_count(words(packed)[:, 4]).sum())

@@ -16,3 +16,8 @@ def address(source: str) -> tuple[str | None, int | None]:
     except ValueError:
         return None, None
     return (None, None) if "%" in host else (str(parsed), port)
+
+
+def without_port(source: str) -> str:
+    """An address is one source whatever its port."""
+    return address(source)[0] or source

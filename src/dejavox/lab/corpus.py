@@ -16,8 +16,10 @@ from dejavox.ingest.files import AUDIO_SUFFIXES, walk
 Half = Literal["tune", "report"]
 
 _MANIFESTS = ("manifest.csv", "validated.tsv")
+# A hash halves this many speakers or phrases evenly enough. Fewer speakers are dealt out in turn.
+_MANY = 8
 # With fewer speakers than this, a set is halved by phrase or by recording instead.
-_SPEAKERS_TO_HALVE = 8
+_SPEAKERS_TO_HALVE = 4
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,11 @@ def distinct(clips: Iterable[Clip]) -> list[Clip]:
 
 def _halves(rows: list[dict[str, str]]) -> list[Half]:
     phrases = sorted({row["phrase"] for row in rows})
-    by_speaker = len({row["speaker"] for row in rows}) >= _SPEAKERS_TO_HALVE
-    if not by_speaker and len(phrases) >= _SPEAKERS_TO_HALVE:
+    speakers = sorted({row["speaker"] for row in rows})
+    if _SPEAKERS_TO_HALVE <= len(speakers) < _MANY:
+        return ["tune" if row["speaker"] in speakers[::2] else "report" for row in rows]
+    by_speaker = len(speakers) >= _MANY
+    if not by_speaker and len(phrases) >= _MANY:
         early = set(phrases[: len(phrases) // 2])
         return ["tune" if row["phrase"] in early else "report" for row in rows]
     names = [(by_speaker and row["speaker"]) or row["recording"] for row in rows]

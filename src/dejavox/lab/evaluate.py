@@ -1,6 +1,7 @@
 """Runs the lab's experiments on a corpus, and gathers their results as plain data."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,17 +10,29 @@ from typing import Any
 
 import numpy as np
 
+from dejavox.audio import Samples
 from dejavox.errors import DejavoxError
-from dejavox.lab import evasion, genuine, paging, plain, probing, situations, stats
+from dejavox.lab import (
+    calls,
+    channels,
+    evasion,
+    genuine,
+    paging,
+    plain,
+    probing,
+    replays,
+    situations,
+    stats,
+)
 from dejavox.lab.attacks import ATTACKS
 from dejavox.lab.bench import LabFingerprinter, Variant
 from dejavox.lab.corpus import Clip, distinct
 from dejavox.lab.material import QUERY_SAMPLES, Material, material, readable, shuffled
 from dejavox.oneshot.calibration import rate_at_most
-from dejavox.oneshot.models import load_model
+from dejavox.oneshot.models import Differentiable, load_model
 from dejavox.rules import Rules
 
-PARTS = ("genuine", "attacks", "disguises", "situations", "one-shot")
+PARTS = ("genuine", "attacks", "disguises", "calls", "situations", "one-shot")
 
 _PROFILES = ("default", "paper")
 
@@ -85,6 +98,14 @@ class Evaluation:
         return max(self._sets, key=lambda s: (np.median([len(x) for x in s.others]), s.name))
 
     @cached_property
+    def _decoys(self) -> list[Samples]:
+        """They come from the other half where there is one, so that no caller has said them."""
+        elsewhere = [
+            c for c in distinct(self.corpus) if c.set == self._longest.name and c.half != self.half
+        ]
+        return [x for _, x in readable(elsewhere, 120)] or self._longest.others
+
+    @cached_property
     def _fingerprinters(self) -> dict[str, LabFingerprinter]:
         return {
             "default": LabFingerprinter(
@@ -101,14 +122,17 @@ class Evaluation:
     def _genuine(self) -> dict[str, Any]:
         traffic = readable(shuffled(self._clips, self.seed), self.size.genuine)
         sets, rows = self._sets, []
-        for channel in genuine.CHANNELS:
-            self.progress(f"Genuine traffic, {channel}")
-            audio, row = genuine.through(traffic, channel), {}
-            for profile, fingerprinter in self._fingerprinters.items():
+        with_sounds = genuine.with_line_sounds(traffic, self._decoys, self.seed)
+        for calls_made, channel in itertools.product((traffic, with_sounds), genuine.CHANNELS):
+            name = channel if calls_made is traffic else f"{channel}, with line sounds"
+            self.progress(f"Genuine traffic, {name}")
+            audio, row = genuine.through(calls_made, channel), {}
+            for profile in _PROFILES if calls_made is traffic else _PROFILES[:1]:
+                fingerprinter = self._fingerprinters[profile]
                 fingerprints = genuine.fingerprint_all(traffic, audio, fingerprinter)
-                for variant in self._variants(profile, ablate=channel == genuine.CHANNELS[0]):
+                for variant in self._variants(profile, ablate=name == genuine.CHANNELS[0]):
                     row[variant.name] = genuine.measure(fingerprints, variant)
-            rows.append({"channel": channel, "detectors": row})
+            rows.append({"channel": name, "detectors": row})
         self.progress("Similarity of pairs")
         similarity = {
             profile: genuine.similarities(
@@ -160,14 +184,10 @@ class Evaluation:
             threshold,
             self.seed,
         )
-        return {"threshold": threshold, "attacks": rows, "baselines": baselines}
+        loud = self._loud_examples(model) if isinstance(model, Differentiable) else []
+        return {"threshold": threshold, "attacks": rows, "baselines": baselines, "loud": loud}
 
     def _disguises(self) -> dict[str, Any]:
-        # Decoys come from the other half where there is one, so that no victim has said them.
-        elsewhere = [
-            c for c in distinct(self.corpus) if c.set == self._longest.name and c.half != self.half
-        ]
-        decoys = [x for _, x in readable(elsewhere, 120)] or self._longest.others
         rows = []
         for speech in self._sets:
             for scenario in evasion.SCENARIOS:
@@ -184,7 +204,7 @@ class Evaluation:
                         row |= evasion.measure(
                             scenario,
                             speech,
-                            decoys,
+                            self._decoys,
                             fingerprinter,
                             variants,
                             rotating=rotating,
@@ -199,6 +219,56 @@ class Evaluation:
                         }
                     )
         return {"disguises": rows}
+
+    def _calls(self) -> dict[str, Any]:
+        fingerprinter, seed = self._fingerprinters["default"], self.seed
+        lines, hidden, replayed = [], [], []
+        for speech in self._sets:
+            self.progress(f"Line sounds on {speech.name}")
+            for name in calls.lines(self._decoys, [seed]):
+                measured = calls.measure_line(name, speech, self._decoys, fingerprinter, seed)
+                lines.append({"set": speech.name, "line": name, **measured})
+            self.progress(f"Attacks among other speech, on {speech.name}")
+            for name, disguise in calls.HIDING_PLACES.items():
+                known, unknown = (
+                    calls.measure_hidden(
+                        disguise,
+                        speech,
+                        self._decoys,
+                        fingerprinter,
+                        rejections_known=given,
+                        seed=seed,
+                    )
+                    for given in (True, False)
+                )
+                hidden.append(
+                    {"set": speech.name, "hidden": name, "known": known, "unknown": unknown}
+                )
+            self.progress(f"Replays of {speech.name}")
+            for name, channel in channels.available().items():
+                measured = replays.measure(channel, speech, fingerprinter, seed)
+                replayed.append({"set": speech.name, "channel": name, **measured})
+        return {
+            "call_queries": calls.QUERIES,
+            "lines": lines,
+            "hidden": hidden,
+            "replays": replayed,
+        }
+
+    def _loud_examples(self, model: Differentiable) -> list[dict[str, Any]]:
+        from dejavox.lab import loud_examples
+
+        rng, rows = np.random.default_rng(self.seed), []
+        for speech in self._sets:
+            self.progress(f"Loud examples on {speech.name}")
+            targets = model.embed(speech.others[: len(speech.stolen)])
+            groups = [
+                [x, *loud_examples.make(x, model, target, rng)]
+                for x, target in zip(speech.stolen, targets, strict=True)
+            ]
+            linked = replays.share_linked(groups, self._fingerprinters["default"])
+            rows.append({"set": speech.name, "groups": len(groups), "linked": linked})
+        return rows
 
     def _situations(self) -> dict[str, Any]:
         own = shuffled([c for c in self._clips if c.set == self._longest.name], self.seed)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dejavox.audio import Samples, effects
-from dejavox.lab import probing
+from dejavox.lab import calls, probing
 from dejavox.lab.attacks import fakebob
 from dejavox.lab.bench import LabFingerprinter, Variant
 from dejavox.lab.corpus import Clip
@@ -17,11 +17,19 @@ from dejavox.lab.material import QUERY_SAMPLES, Material
 from dejavox.matching import paper
 from dejavox.matching.local_dtw import peaks
 from dejavox.oneshot.calibration import rate_at_most
+from dejavox_schemas.finding import Kind
 from dejavox_schemas.internal import Fingerprint
 
 CHANNELS = ("as recorded", "g711", "opus")
 
 Traffic = Sequence[tuple[Clip, Samples]]
+
+
+def with_line_sounds(traffic: Traffic, prompts: Sequence[Samples], seed: int) -> Traffic:
+    """Each call gets one of the same few line sounds, or the echo of the same prompt."""
+    rng = np.random.default_rng(seed)
+    lines = list(calls.sounds_on_the_line(prompts, [seed]).values())
+    return [(clip, lines[rng.integers(len(lines))](x, rng)) for clip, x in traffic]
 
 
 def through(traffic: Traffic, channel: str) -> list[Samples | bytes]:
@@ -32,9 +40,14 @@ def through(traffic: Traffic, channel: str) -> list[Samples | bytes]:
 def fingerprint_all(
     traffic: Traffic, audio: Sequence[Samples | bytes], fingerprinter: LabFingerprinter
 ) -> list[Fingerprint]:
-    """A known speaker is one account. Where the corpus names none, each clip has its own."""
+    """A known speaker is one account. Where the corpus names none, each clip has its own.
+
+    Every clip is in a call of its own, so any two that match are a finding.
+    """
     return [
-        fingerprinter(data, n, speaker=f"{clip.set}/{clip.speaker or n}", source="gateway")
+        fingerprinter(
+            data, n, speaker=f"{clip.set}/{clip.speaker or n}", source="gateway", call=f"call-{n}"
+        )
         for n, ((clip, _), data) in enumerate(zip(traffic, audio, strict=True))
     ]
 
@@ -45,7 +58,7 @@ def measure(fingerprints: Sequence[Fingerprint], variant: Variant) -> dict[str, 
     flagged = sum(map(bench.is_flagged, fingerprints))
     return {
         "queries": len(fingerprints),
-        "findings": len(bench.findings()),
+        "findings": sum(finding.kind is not Kind.BACKGROUND for finding in bench.findings()),
         "flagged": flagged,
         "fpr": flagged / len(fingerprints),
         "fpr_bound": rate_at_most(flagged, len(fingerprints)),

@@ -74,7 +74,8 @@ def shared_prompt(
         bool(bench.show(call(x, a)).campaign) for x, a in zip(callers, accounts, strict=True)
     )
     attack = itertools.islice(probing.queries(fakebob, stolen, [0]), 12)
-    stride = bench.stride((call(x, f"victim-{n}"), True) for n, x in enumerate(attack))
+    verdicts = [bench.show(call(x, f"victim-{n}")) for n, x in enumerate(attack)]
+    stride = next((n for n, verdict in enumerate(verdicts, 1) if verdict.campaign), None)
     kinds = Counter(finding.kind for finding in bench.findings())
     right = not flagged and stride is not None and kinds == {Kind.BACKGROUND: 1, Kind.PROBING: 1}
     fate = f"caught at query {stride}" if stride else "missed"
@@ -121,9 +122,9 @@ SITUATIONS: dict[str, Situation] = {
 
 
 def reused_recordings(clips: list[Clip], fingerprinter: LabFingerprinter) -> Outcome | None:
-    """Where the corpus labels groups of three or more clips as one recording, in either half."""
+    """Where the corpus labels two or more clips as one recording, in either half."""
     sizes = Counter((clip.set, clip.recording) for clip in clips)
-    groups = {key for key, size in sizes.items() if size >= 3}
+    groups = {key for key, size in sizes.items() if size >= 2}
     if not groups:
         return None
     bench, sets = Bench(fingerprinter.rules), {name for name, _ in groups}

@@ -15,16 +15,14 @@ For example, if `a` is 32 frames of other speech followed by a copy of `b`, then
 score in the thousands, and `new - old` is 32 all along its path.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from dejavox.features import signature
-from dejavox.features.compiled import compiled
+from dejavox.features.compiled import compiled, popcount
 from dejavox.features.signature import Signature, SignatureWords
 
 # The compiled loops keep scores as whole sixteenths.
@@ -71,13 +69,6 @@ def align(new: Signature, old: Signature) -> Alignment:
     return Alignment(score, path[0], path[1], path[2], agreement, share)
 
 
-def _ctpop(context: Any, word: Any) -> Any:
-    return word(word), lambda context, builder, types, arguments: builder.ctpop(arguments[0])
-
-
-_popcount = cast(Callable[[Any], int], intrinsic(_ctpop))
-
-
 @compiled
 def _expand(frames: SignatureWords) -> _Words:
     """Shape (3, frames): the signs, their mask, and what each frame pays for its marked bands."""
@@ -87,7 +78,7 @@ def _expand(frames: SignatureWords) -> _Words:
         for part in range(4):
             signs |= np.int64(frame[part]) << 16 * part
             mask |= np.int64(frame[4]) << 16 * part
-        words[0, t], words[1, t], words[2, t] = signs, mask, _MARKED * _popcount(mask)
+        words[0, t], words[1, t], words[2, t] = signs, mask, _MARKED * popcount(mask)
     return words
 
 
@@ -104,8 +95,8 @@ def _advance(new: _Words, old: _Words, j: int, before: _Words, after: _Words) ->
     best = 0
     for i in range(len(signs)):
         both = masks[i] & mask
-        disagree = _popcount((signs[i] ^ sign) & both)
-        cell = _AGREE * _popcount(both) - (_AGREE + _DISAGREE) * disagree - costs[i] - cost
+        disagree = popcount((signs[i] ^ sign) & both)
+        cell = _AGREE * popcount(both) - (_AGREE + _DISAGREE) * disagree - costs[i] - cost
         out[i] = score = max(0, cell + diagonal[i], max(cell + before[i], level[i]) - _STEP)
         # The frame rides in the low bits of the score, because an argmax would not vectorise.
         best = max(best, (score << _FRAME_BITS) - i)
@@ -146,8 +137,8 @@ def _align(new_frames: SignatureWords, old_frames: SignatureWords) -> tuple[_Wor
     while scores[j + 1, i + 2] > 0:
         path[0, j], path[1, j], path[2, j] = i, j, scores[j + 1, i + 2]
         both = new[1, i] & old[1, j]
-        net += _popcount(both) - 2 * _popcount((new[0, i] ^ old[0, j]) & both)
-        marked += _popcount(new[1, i]) + _popcount(old[1, j])
+        net += popcount(both) - 2 * popcount((new[0, i] ^ old[0, j]) & both)
+        marked += popcount(new[1, i]) + popcount(old[1, j])
         spanned += old[2, j]
         if scores[j + 1, i + 2] != scores[j, i + 2] - _STEP:
             i -= 1 + (scores[j, i + 1] < scores[j, i] - _STEP)

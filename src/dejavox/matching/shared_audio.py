@@ -1,73 +1,128 @@
-"""Sounds that two clips share without being copies, such as a prompt before different speech."""
+"""What two clips share, and whether that is the callers' speech or only something beside it."""
+
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dejavox import thresholds
 from dejavox.features import signature
-from dejavox.features.signature import Signature
-from dejavox.matching.local_dtw import Alignment, align, peaks
+from dejavox.features.clip import Clip
+from dejavox.matching import local_dtw, waveform
+from dejavox.matching.local_dtw import Alignment, Peak
 from dejavox.rules import Rules
-from dejavox_schemas.internal import QueryInfo
 
 
-def without(clip: Signature, sound: Signature, rules: Rules) -> Signature:
-    """`clip`, blanked only where `sound` is heard: half of a prompt must not hide what follows."""
-    for _ in range(thresholds.PROMPT_PARTS):
-        (peak,) = peaks(clip, [sound])
-        if peak.score < rules.close_score:
-            break
-        # The sound may be minutes long, so only the stretch around the peak is aligned.
-        found = align(clip, signature.cut(sound, peak.old_end, 4 * signature.frame_count(clip)))
-        clip = _blank(clip, found.new[0], found.new[-1])
-    return clip
+class Overlap(NamedTuple):
+    """The stretch on which two clips agree best, by their signatures or by their waveforms."""
+
+    new: slice
+    old: slice
+    score: float
+    agreement: float
+    z: float
+    voice_share: float
+    """Of the score, how much the callers' own voices earn, and not an echo or a noise."""
+
+    @property
+    def has_same_waveform(self) -> bool:
+        return self.z >= thresholds.WAVEFORM_Z
+
+    def reaches(self, score: float) -> bool:
+        """Whether the signatures score that much, or the waveforms leave no doubt."""
+        return self.score >= score or self.has_same_waveform
 
 
-def excerpt(new: Signature, alignment: Alignment) -> Signature:
-    """The part of `new` that matched, with two steps to spare at each end."""
+class Remainder(NamedTuple):
+    """What is left of two clips, once all that they share has been blanked."""
+
+    new: Clip
+    old: Clip
+    shared_frames: int
+    agreement: float
+    """Between what is left, at the lag of what was shared."""
+
+
+def overlap(new: Clip, old: Clip) -> Overlap:
+    """Memory is the product of the lengths, so cut long clips."""
+    alignment = local_dtw.align(new.signature, old.signature)
+    if not alignment.score:
+        return Overlap(slice(0, 0), slice(0, 0), 0, 0, 0, 0)
     first, last = _core(alignment)
-    start, stop = alignment.new[max(first - 2, 0)], alignment.new[last:][:3][-1] + 1
-    return new[start * signature.FRAME_BYTES : stop * signature.FRAME_BYTES]
-
-
-def is_minor_part(
-    queries: tuple[QueryInfo, QueryInfo],
-    new: Signature,
-    old: Signature,
-    alignment: Alignment,
-    rules: Rules,
-) -> bool:
-    """Whether what two clips share is the lesser part of each, and the rest is unrelated speech."""
-    if not alignment.score or _shared_key_span(*queries) >= thresholds.PROMPT_SHARE:
-        return False
-    # A room's tail matches nothing, and can be a third of a reverberant copy.
-    reverberant = alignment.agreement < thresholds.CLEAN_AGREEMENT
-    own_bands = max(thresholds.OWN_SPEECH_BANDS, reverberant * signature.marked_bands(new) / 3)
-    middle = sum(_core(alignment)) // 2
-    lag = int(alignment.new[middle] - alignment.old[middle])
-
-    shared_frames = 0
-    for _ in range(thresholds.PROMPT_PARTS):
-        first, last = _core(alignment)
-        shared_frames += last - first + 1
-        if shared_frames >= thresholds.PROMPT_SHARE * min(query.frame_count for query in queries):
-            return False
-        new = _blank(new, alignment.new[first], alignment.new[last])
-        old = _blank(old, alignment.old[first], alignment.old[last])
-        if (alignment := align(new, old)).score < rules.match_score:
-            break
-
-    return (
-        all(
-            signature.marked_bands(rest) >= own_bands
-            or len(_anchor_keys(query)) >= thresholds.OWN_SPEECH_ANCHORS
-            for query, rest in zip(queries, (new, old), strict=True)
-        )
-        and _agreement_at(lag, new, old) < thresholds.UNRELATED_AGREEMENT
+    in_new = [int(alignment.new[first]), int(alignment.new[last])]
+    in_old = [int(alignment.old[first]), int(alignment.old[last])]
+    # The path may wander at its end, so the lag is the one at which most of the score is earned.
+    lags = alignment.new - alignment.old
+    lag = int(np.bincount(lags - lags.min(), _gains(alignment)).argmax() + lags.min())
+    peak = Peak(alignment.score, int(alignment.new[-1]), int(alignment.new[-1]) - lag)
+    (found,) = waveform.correlate(new, [old], [peak])
+    if found.z >= thresholds.WAVEFORM_Z:
+        # A codec can spoil the signatures over much of a stretch whose waveforms still agree.
+        in_new += [found.first, found.last]
+        in_old += [found.first - lag, found.last - lag]
+    new_frames, old_frames = (slice(max(min(ends), 0), max(ends) + 1) for ends in (in_new, in_old))
+    voice_share = _voice_share(new, old, alignment)
+    return Overlap(
+        new_frames, old_frames, alignment.score, alignment.agreement, found.z, voice_share
     )
 
 
-def _blank(clip: Signature, first: int, last: int) -> Signature:
-    return signature.blank(clip, first - thresholds.BLUR_FRAMES, last + 1 + thresholds.BLUR_FRAMES)
+def without(clip: Clip, sound: Clip, rules: Rules) -> Clip:
+    """`clip`, blanked only where `sound` is heard: half of a prompt must not hide what follows."""
+    for _ in range(thresholds.PROMPT_PARTS):
+        (peak,) = local_dtw.peaks(clip.signature, [sound.signature])
+        if peak.score < thresholds.ALIKE_SCORE:
+            break
+        # The sound may be minutes long, so only the stretch around the peak is aligned.
+        found = overlap(clip, sound.cut(peak.old_end, 4 * clip.frame_count))
+        if not found.reaches(rules.close_score):
+            break
+        clip = _blank(clip, found.new)
+    return clip
+
+
+def remainder(new: Clip, old: Clip, shared: Overlap, rules: Rules) -> Remainder:
+    lag, shared_frames = shared.new.start - shared.old.start, 0
+    for _ in range(thresholds.PROMPT_PARTS):
+        shared_frames += shared.new.stop - shared.new.start
+        new, old = _blank(new, shared.new), _blank(old, shared.old)
+        if not (shared := overlap(new, old)).reaches(rules.match_score):
+            break
+    a, b = (
+        signature.unpack(new.signature)[max(lag, 0) :],
+        signature.unpack(old.signature)[max(-lag, 0) :],
+    )
+    products = a[: len(b)] * b[: len(a)]
+    marked = max(int(np.count_nonzero(products)), thresholds.OWN_SPEECH_BANDS)
+    return Remainder(new, old, shared_frames, int(products.sum()) / marked)
+
+
+def past_noises(
+    new: Clip, old: Clip, shared: Overlap, rules: Rules
+) -> tuple[Clip, Clip, Overlap] | None:
+    """The clips and their overlap with shared echoes and noises blanked, if they still match."""
+    for _ in range(thresholds.PROMPT_PARTS):
+        if shared.voice_share >= thresholds.VOICE_SHARE:
+            return new, old, shared
+        new, old = _blank(new, shared.new), _blank(old, shared.old)
+        if not (shared := overlap(new, old)).reaches(rules.match_score):
+            break
+    return None
+
+
+def _gains(alignment: Alignment) -> NDArray[np.int64]:
+    """What each step of the path earns."""
+    return np.maximum(np.diff(alignment.running, prepend=0), 0)
+
+
+def _voice_share(new: Clip, old: Clip, alignment: Alignment) -> float:
+    gains = _gains(alignment)
+    is_voice = new.is_voice[alignment.new] & old.is_voice[alignment.old]
+    return float(gains[is_voice].sum() / gains.sum())
+
+
+def _blank(clip: Clip, frames: slice) -> Clip:
+    return clip.blank(frames.start - thresholds.BLUR_FRAMES, frames.stop + thresholds.BLUR_FRAMES)
 
 
 def _core(alignment: Alignment) -> tuple[int, int]:
@@ -78,26 +133,3 @@ def _core(alignment: Alignment) -> tuple[int, int]:
     running = np.maximum.accumulate(alignment.running)
     first, last = np.searchsorted(running, [0.05 * running[-1], 0.95 * running[-1]])
     return int(first), int(last)
-
-
-def _agreement_at(lag: int, new: Signature, old: Signature) -> float:
-    """How well the whole of both signatures agrees, with `new` that many frames later."""
-    a, b = signature.unpack(new)[max(lag, 0) :], signature.unpack(old)[max(-lag, 0) :]
-    products = a[: len(b)] * b[: len(a)]
-    return int(products.sum()) / max(int(np.count_nonzero(products)), thresholds.OWN_SPEECH_BANDS)
-
-
-def _shared_key_span(a: QueryInfo, b: QueryInfo) -> float:
-    """The share of `a` that lies between the first and the last key that both clips have.
-
-    A match carries only a few seconds of a long clip, so this is the only view of the whole.
-    """
-    keys, others = _anchor_keys(a), _anchor_keys(b)
-    if min(len(keys), len(others)) < thresholds.SPREAD_ANCHORS:
-        return 0.0
-    common = np.flatnonzero(np.isin(keys, others))
-    return float(common[-1] - common[0] + 1) / len(keys) if len(common) else 0.0
-
-
-def _anchor_keys(query: QueryInfo) -> np.typing.NDArray[np.uint32]:
-    return np.frombuffer(query.anchor_keys, "<u4")

@@ -10,9 +10,7 @@ from msgspec import Meta, Struct
 
 from dejavox.audio.decode import decode
 from dejavox.errors import DejavoxError, Rejected
-from dejavox.features import harmonics
-from dejavox.features.fbank import fbank
-from dejavox.features.signature import signature
+from dejavox.features.analysis import analyse
 from dejavox.ingest.times import epoch_ms
 from dejavox.settings import check_name
 from dejavox.stages.campaign.allowed import Entry
@@ -86,16 +84,14 @@ def _entry(written: _EntryAsWritten, folder: Path) -> Entry:
         expires = datetime.combine(expires, time())
     if not isinstance(expires, datetime | str):
         raise DejavoxError(f"{name} must expire on a date, such as 2027-06-30")
-    packed = b""
+    clip = None
     if written.audio:
         try:
-            pattern = harmonics.speech(
-                fbank(decode((folder / written.audio).read_bytes(), _LONGEST_S))[1]
-            )
+            analysis = analyse(decode((folder / written.audio).read_bytes(), _LONGEST_S))
         except Rejected as error:
             raise DejavoxError(f"{written.audio}: {error}") from None
-        if pattern is None:
+        if analysis is None:
             raise DejavoxError(f"{written.audio} is silence or a tone, which never match anyway")
-        packed = signature(pattern)
+        clip = analysis.clip
     tenant = None if written.tenant is None else str(written.tenant)
-    return Entry(name, epoch_ms(expires), tenant, speaker, written.source, packed)
+    return Entry(name, epoch_ms(expires), tenant, speaker, written.source, clip)

@@ -55,6 +55,13 @@ class Deployment(Struct, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"Deployment(history={self.history!r}, ...)"
 
+    def migrated(self) -> "Deployment":
+        """Format 2 adds fields at the ends of rows, so only the number has to change.
+
+        Rows of format 1 read as having no sketch, and match by their signatures until they expire.
+        """
+        return msgspec.structs.replace(self, format=FORMAT)
+
     def without_secret(self) -> "Deployment":
         return msgspec.structs.replace(self, made_secret=None)
 

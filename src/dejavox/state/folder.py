@@ -31,14 +31,19 @@ class StateFolder:
             ) from None
 
     def deployment(self, if_new: Deployment) -> Deployment:
-        if not self._facts.exists():
+        """The folder's facts. Older ones are migrated, and an earlier release then refuses them."""
+        stored = None
+        if self._facts.exists():
+            stored = Deployment.parse(self._facts.read_bytes(), str(self._facts))
+        facts = (stored or if_new).migrated()
+        if facts != stored:
             draft = self._facts.with_suffix(".tmp")
             with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(if_new.to_json())
+                file.write(facts.to_json())
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(self._facts)
-        return Deployment.parse(self._facts.read_bytes(), str(self._facts))
+        return facts
 
     def private(self, name: str) -> Path:
         """A folder for fingerprints. The user's own folder may be one that others can read."""

@@ -18,7 +18,8 @@ class Switch(NamedTuple):
     off: object
 
     def __str__(self):
-        return f"without {self.name}" if callable(self.off) else f"{self.name}={self.off:g}"
+        is_number = isinstance(self.off, int | float)
+        return f"{self.name}={self.off:g}" if is_number else f"without {self.name}"
 
 
 def fails_without(*functions, **values):

@@ -1,11 +1,12 @@
 """When one query is a copy of another."""
 
+import math
 from unittest import mock
 
 import numpy as np
 from msgspec.structs import replace
 
-from dejavox.audio import effects
+from dejavox.audio import RATE, effects
 from dejavox.matching import local_dtw, timing
 from dejavox.stages.cluster import copies
 from tests.detect.rules.switches import HUGE, Switch, fails_without
@@ -14,6 +15,7 @@ from tests.detect.rules.traffic import (
     Stages,
     altered,
     chain,
+    findings_from_calls,
     new_rng,
     phrase,
     probes,
@@ -35,12 +37,39 @@ def out_of_time(signs):
     return signs[np.r_[: a + 1, a : a + 2, a + 1 : b, b + 1, b + 3 : len(signs)]]
 
 
-def busy_account(rng):
-    """A detector at which the account "a" has already made 40 calls."""
-    detector = Detector()
-    for _ in range(40):
-        detector.see(phrase(rng), "a")
-    return detector
+def practised_repeats(rng):
+    """47 repeats of a phrase. Most score 50 to 150 with each other, and the last three 390."""
+    habit = phrase(rng, 30)
+
+    def nearly_the_same(repeat):
+        """In each frame, six bands go back to the habit and six others depart from it."""
+        closer = repeat.copy()
+        for bands, departs in zip(closer, repeat != habit, strict=True):
+            for group in (departs, ~departs):
+                bands[rng.choice(np.flatnonzero(group), 6, replace=False)] *= -1
+        return closer
+
+    repeats = [altered(rng, habit, 10) for _ in range(45)]
+    return repeats[:-1] + chain(repeats[-1], nearly_the_same)
+
+
+@fails_without(WAVEFORM_Z=math.inf, ALIKE_SCORE=HUGE)
+def test_a_recording_that_comes_back_through_a_codec_is_a_replay_at_its_second_use():
+    assert findings_from_calls([voice(1), effects.through(voice(1), "g711")]) == {"replay"}
+
+
+@fails_without(WAVEFORM_Z=0)
+def test_a_customer_who_repeats_a_phrase_with_nearly_the_same_pitch_is_not_a_replay():
+    """The pitch of each repeat wanders by about 2%, and so its phase goes its own way."""
+    rng, x = new_rng(), voice(1)
+    samples = np.arange(len(x))
+
+    def repeat():
+        knots = samples[:: RATE // 16]
+        rate = np.interp(samples, knots, rng.normal(1, 0.02, len(knots)))
+        return np.interp(np.cumsum(rate), samples, x)
+
+    assert not any(findings_from_calls([repeat(), repeat()], "a") for _ in range(5))
 
 
 @fails_without(MATCH_SCORE=HUGE)
@@ -65,7 +94,7 @@ def test_a_customer_whose_repeats_are_close_calls_but_out_of_time_is_left_alone(
 
 @fails_without(
     Switch(timing, "keeps_time", lambda *_: False),
-    Switch(copies, "_weighs_close_call", lambda *_: False),
+    Switch(copies, "_repeats", lambda *_: 48),
     CLOSE_SCORE=HUGE,
     FASTDTW_CALLS=0,
 )
@@ -74,7 +103,9 @@ def test_close_calls_that_keep_time_are_caught_at_one_account():
     assert [detector.see(clip, "a") for clip in close_calls(new_rng())] == CAUGHT
 
 
-@fails_without(Switch(copies, "_weighs_close_call", lambda _, __, kind: kind.name == "SPEAKER"))
+@fails_without(
+    Switch(copies, "_repeats", lambda _, __, kind, n: n if kind.name == "SPEAKER" else 48)
+)
 def test_close_calls_that_keep_time_are_caught_across_accounts():
     detector, clips = Detector(), close_calls(new_rng())
     assert [detector.see(clip, f"a{n}", "key") for n, clip in enumerate(clips)] == CAUGHT
@@ -93,28 +124,49 @@ def test_a_brief_likeness_is_left_alone_even_if_it_keeps_time():
     assert [detector.see(clip, "a") for clip in close_calls(new_rng(), 12)] == LEFT_ALONE
 
 
-@fails_without(CLOSE_SCORE_PER_LOG_ROW=0)
-def test_a_likeness_that_is_suspect_among_three_calls_is_chance_among_forty():
-    rng = new_rng()
-    quiet, busy, clips = Detector(), busy_account(rng), close_calls(rng)
-    assert [quiet.see(clip, "a") for clip in clips] == CAUGHT
-    assert [busy.see(clip, "a") for clip in clips] == LEFT_ALONE
+@fails_without(SCORE_PER_REPEAT=0)
+def test_a_likeness_that_is_suspect_among_three_calls_is_chance_among_a_practised_speakers():
+    quiet, busy, repeats = Detector(), Detector(), practised_repeats(new_rng())
+    assert [quiet.see(clip, "a") for clip in repeats[-3:]] == CAUGHT
+    assert {busy.see(clip, "a") for clip in repeats} == {"clear"}
+    assert not busy.alerts
 
 
-@fails_without(Switch(copies, "_weighs_close_call", lambda *_: True))
-def test_a_busy_customers_closest_calls_are_left_alone_when_they_also_share_a_hash_key():
-    """The hash bucket holds only those three, and cannot tell that they are the best of 43."""
-    rng = new_rng()
-    detector = busy_account(rng)
-    assert [detector.see(clip, "a", "key") for clip in close_calls(rng)] == LEFT_ALONE
+@fails_without(Switch(copies, "_repeats", lambda *args: args[-1]))
+def test_a_practised_speakers_closest_repeats_are_left_alone_when_they_also_share_a_hash_key():
+    """The hash bucket holds only those three, and cannot tell that they are the best of 47."""
+    detector, repeats = Detector(), practised_repeats(new_rng())
+    for clip in repeats[:-3]:
+        detector.see(clip, "a")
+    assert [detector.see(clip, "a", "key") for clip in repeats[-3:]] == LEFT_ALONE
+
+
+@fails_without(Switch(copies, "_repeats", lambda *args: args[-1]))
+def test_close_calls_with_no_account_are_left_alone_because_they_may_be_one_persons_repeats():
+    detector = Detector()
+    assert [detector.see(clip, key="key") for clip in close_calls(new_rng())] == LEFT_ALONE
+
+
+@fails_without(Switch(copies, "_repeats", lambda *_: 48))
+def test_longer_copies_with_no_account_are_still_caught():
+    detector = Detector()
+    assert [detector.see(clip, key="key") for clip in close_calls(new_rng(), 30)] == CAUGHT
+
+
+@fails_without(ALIKE_SCORE=0)
+def test_forty_calls_with_other_words_do_not_hide_close_calls():
+    rng, detector = new_rng(), Detector()
+    for _ in range(40):
+        detector.see(phrase(rng), "a")
+    assert [detector.see(clip, "a") for clip in close_calls(rng)] == CAUGHT
 
 
 @fails_without(TIGHT_AGREEMENT=2)
 def test_copies_too_short_to_score_highly_are_caught_by_their_agreement():
-    """Eight frames score 248, which at a busy account is too little for a close call."""
-    rng = new_rng()
-    detector, clips = busy_account(rng), chain(phrase(rng, 8), lambda s: altered(rng, s, 4))
-    assert [detector.see(clip, "a") for clip in clips] == CAUGHT
+    """Eight frames score 248, which with no account is too little for a close call."""
+    rng, detector = new_rng(), Detector()
+    clips = chain(phrase(rng, 8), lambda signs: altered(rng, signs, 4))
+    assert [detector.see(clip, key="key") for clip in clips] == CAUGHT
 
 
 @fails_without(FASTDTW_CALLS=HUGE)
@@ -127,7 +179,7 @@ def test_a_bucket_of_close_calls_costs_only_a_few_fastdtw_calls():
     assert 0 < fastdtw.call_count <= 6
 
 
-@fails_without(CLUSTERS_JOINED=HUGE)
+@fails_without(CANDIDATES=HUGE)
 def test_a_splice_of_many_earlier_queries_makes_only_a_few_matches():
     rng, stages = new_rng(), Stages()
     earlier = [phrase(rng, 16) for _ in range(12)]
@@ -136,7 +188,7 @@ def test_a_splice_of_many_earlier_queries_makes_only_a_few_matches():
     assert 0 < len(stages.see(np.concatenate(earlier), "a")) <= 3
 
 
-@fails_without(MISSES=HUGE)
+@fails_without(CANDIDATES=HUGE)
 def test_a_query_that_is_a_little_like_many_others_costs_only_a_few_alignments():
     rng, stages = new_rng(), Stages()
     earlier = [phrase(rng, 16) for _ in range(12)]
@@ -146,7 +198,7 @@ def test_a_query_that_is_a_little_like_many_others_costs_only_a_few_alignments()
     pieces = [piece for clip in earlier for piece in (altered(rng, clip, 12), phrase(rng, 4))]
     with mock.patch.object(local_dtw, "align", wraps=local_dtw.align) as align:
         assert not stages.see(np.concatenate(pieces), "a")
-    assert 0 < align.call_count <= 2
+    assert 0 < align.call_count <= 3
 
 
 def paper_verdicts(gains):

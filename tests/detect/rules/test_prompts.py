@@ -1,16 +1,18 @@
 """Shared prompts: a sound that many callers' clips hold, and that is nobody's attack."""
 
+import math
+
 import numpy as np
 
 from dejavox.audio import RATE, effects
-from dejavox.matching import shared_audio
-from dejavox.stages.campaign import prompts
+from dejavox.stages.campaign import prompts, sharing
 from tests.detect.rules.switches import HUGE, Switch, fails_without
 from tests.detect.rules.traffic import (
     Detector,
     Stages,
     altered,
     filed,
+    findings_from_calls,
     new_rng,
     pause,
     phrase,
@@ -80,7 +82,6 @@ def test_a_prompt_that_is_heard_twice_in_each_call_is_still_a_prompt():
     assert detector.kinds == {"background"}
 
 
-@fails_without(BLUR_FRAMES=0)
 def test_the_edges_of_a_prompt_do_not_make_short_answers_look_alike():
     calls = (padded(after(voice(1, 1.5), n, 0.5)) for n in range(16))
     assert "probing" not in at_new_accounts(calls).kinds
@@ -94,7 +95,7 @@ def test_a_recording_that_is_known_as_a_prompt_still_cannot_probe_one_account():
     assert [detector.hear(x, speaker="victim") for x in probes(recording, 3)][-1] == "suspect"
 
 
-@fails_without(OWN_SPEECH_ANCHORS=HUGE)
+@fails_without(SPREAD_ANCHORS=HUGE)
 def test_a_prompt_is_still_a_prompt_if_the_callers_speech_begins_beyond_the_excerpt():
     """Each call lasts a minute and has 70 keys. Its posting holds only the prompt and a pause."""
     rng, detector = new_rng(), Detector()
@@ -105,7 +106,7 @@ def test_a_prompt_is_still_a_prompt_if_the_callers_speech_begins_beyond_the_exce
     assert detector.kinds == {"background"}
 
 
-@fails_without(Switch(shared_audio, "_shared_key_span", lambda *_: 0.0), SPREAD_ANCHORS=HUGE)
+@fails_without(Switch(sharing, "_shared_key_span", lambda *_: 0.0), SPREAD_ANCHORS=HUGE)
 def test_a_recording_that_is_spread_in_pieces_through_a_long_clip_is_not_a_prompt():
     """New speech follows each piece, so the excerpt in any one match looks like a prompt."""
     pieces = [voice(k, 1.6) for k in range(8)]
@@ -113,11 +114,28 @@ def test_a_recording_that_is_spread_in_pieces_through_a_long_clip_is_not_a_promp
     assert "probing" in at_new_accounts(map(np.concatenate, clips)).kinds
 
 
+@fails_without(WHOLE_SHARE=0)
+def test_two_callers_who_hear_a_long_prompt_are_no_replay():
+    """The prompt fills a posting, which shows nothing of what each caller says afterwards."""
+    for n in range(4):
+        prompt = voice(n, 5)
+        assert not at_new_accounts(after(prompt, 10 * n + k, 5) for k in range(2)).kinds
+
+
 def findings_across_accounts(clips):
     detector = Detector()
     for n, clip in enumerate(clips):
         detector.see(clip, f"a{n}", "key")
     return detector.kinds
+
+
+@fails_without(BLUR_FRAMES=0)
+def test_the_edges_of_a_prompt_with_no_shared_waveform_do_not_make_short_answers_look_alike():
+    """Only the waveform shows where a shared sound ends. The signatures stop short of that."""
+    rng = new_rng()
+    prompt = phrase(rng, 60)
+    clips = [[altered(rng, prompt, 1), phrase(rng, 16), pause(70)] for _ in range(6)]
+    assert findings_across_accounts(map(np.concatenate, clips)) == {"background"}
 
 
 @fails_without(OWN_SPEECH_BANDS=1)
@@ -144,3 +162,62 @@ def test_a_copy_that_matches_only_where_it_is_loudest_is_not_a_prompt():
     loud, rest = phrase(rng, 20), phrase(rng, 80)
     clips = [[altered(rng, loud, 2), altered(rng, rest, 14)] for _ in range(3)]
     assert findings_across_accounts(map(np.concatenate, clips)) == {"probing"}
+
+
+@fails_without(ECHO_DB=math.inf)
+def test_a_prompts_faint_echo_in_every_call_pages_nobody():
+    rng, echo = new_rng(), voice(1) / 18
+    calls = (effects.noise(after(echo, n, 1), 60, rng) for n in range(4))
+    assert findings_from_calls(calls, "a") <= {"background"}
+
+
+@fails_without(VOICE_SHARE=0)
+def test_long_crackling_in_every_call_pages_nobody():
+    """By chance, a few frames of so much noise pass for a voice."""
+    rng = new_rng()
+    for _ in range(6):
+        crackle = rng.normal(0, 0.3, 2 * RATE) * np.repeat(rng.random(16) > 0.4, RATE // 8)
+        calls = (effects.noise(after(crackle, n, 1.5), 40, rng) for n in range(4))
+        assert findings_from_calls(calls, "a") <= {"background"}
+
+
+def findings_from_a_shared_sound(decisions):
+    """Each query is at a new account, and has other speech after the sound."""
+    rng, detector = new_rng(), Detector()
+    sound = phrase(rng, 30)
+    for n, accepted in enumerate(decisions):
+        signs = np.concatenate([altered(rng, sound, 1), phrase(rng, 70)])
+        detector(filed(signs, f"a{n}", "key", accepted=accepted))
+    return detector.kinds
+
+
+@fails_without(REJECTED_RUN=HUGE)
+def test_rejected_probes_that_hide_among_other_speech_are_caught_within_twenty_queries():
+    assert "probing" in findings_from_a_shared_sound(20 * [False])
+
+
+@fails_without(REJECTED_RUN=3)
+def test_a_prompt_is_still_a_prompt_when_five_callers_in_a_row_are_rejected():
+    assert findings_from_a_shared_sound(10 * [True] + 5 * [False] + 10 * [True]) == {"background"}
+
+
+def in_stereo(callers, other_parties):
+    return [np.stack(pair, axis=1) for pair in zip(callers, other_parties, strict=True)]
+
+
+@fails_without(Switch(sharing, "_only_one_channel_is_shared", lambda *_: False))
+def test_a_prompt_on_the_other_channel_pages_nobody():
+    calls = in_stereo([voice(100 + n) for n in range(4)], probes(voice(1), 4))
+    assert findings_from_calls(calls) <= {"background"}
+
+
+@fails_without(Switch(sharing, "_has_an_unaltered_channel", lambda *_: False))
+def test_a_customer_with_the_same_prompt_on_the_other_channel_of_every_call_is_left_alone():
+    calls = in_stereo([voice(100 + n) for n in range(4)], 4 * [voice(1)])
+    assert findings_from_calls(calls, "a") <= {"background"}
+
+
+@fails_without(Switch(sharing, "_has_an_unaltered_channel", lambda *_: True))
+def test_probes_of_one_account_are_caught_beside_a_louder_agent_on_the_other_channel():
+    calls = in_stereo(probes(voice(1) / 4, 3), [voice(100 + n) for n in range(3)])
+    assert "probing" in findings_from_calls(calls, "a")

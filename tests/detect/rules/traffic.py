@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from dejavox import thresholds
+from dejavox.audio import RATE
 from dejavox.lab.bench import LabFingerprinter
 from dejavox.rules import Rules
 from dejavox.stages.campaign.stage import CampaignStage
@@ -43,6 +44,12 @@ def voice(number, seconds=2.0):
     return speech.voice(10_000 * SEED + number, seconds)
 
 
+def unbroken(x, seconds):
+    """The stretch of that length that comes nearest to having no pause."""
+    length, running = int(seconds * RATE), np.cumsum(np.sqrt(np.abs(x)))
+    return x[(running[length:] - running[:-length]).argmax() :][:length]
+
+
 def probes(x, count, sigma=0.001):
     return speech.probes(x, count, SEED, sigma)
 
@@ -64,6 +71,14 @@ class Detector(Run):
     def kinds(self):
         """The kinds of finding that have been announced."""
         return {alert.kind.value for alert in self.alerts}
+
+
+def findings_from_calls(clips, speaker=None):
+    """Each clip is a call of its own, at that account or else at an account of its own."""
+    detector = Detector()
+    for n, x in enumerate(clips):
+        detector.hear(x, 3_600 * n, speaker=speaker or f"a{n}", call=f"c{n}")
+    return detector.kinds
 
 
 class Stages:

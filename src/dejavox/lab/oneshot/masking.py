@@ -31,6 +31,11 @@ def audible(delta: Tensor, limit: Tensor) -> Tensor:
     return (_power(delta) - limit).relu().sum(dim=(1, 2)) * (8 * 2 * _HOP / 3 / _FRAME**2)
 
 
+def inverse_stft(spectrum: Tensor, length: int) -> Tensor:
+    """Samples from a spectrum with the shape of one clip's threshold."""
+    return torch.istft(spectrum, _FRAME, _HOP, window=torch.hann_window(_FRAME), length=length)
+
+
 def _power(x: Tensor) -> Tensor:
     window = torch.hann_window(_FRAME, device=x.device)
     spectrum = torch.stft(x, _FRAME, _HOP, window=window, pad_mode="constant", return_complex=True)

@@ -4,6 +4,7 @@ import ipaddress
 from contextlib import suppress
 from dataclasses import dataclass
 
+from dejavox.features.clip import Clip
 from dejavox.ingest.addresses import address
 
 
@@ -16,11 +17,11 @@ class Entry:
     speaker: str = ""
     source: str = ""
     """A monitor is known by both. The source may be a network, such as 10.1.0.0/24."""
-    signature: bytes = b""
+    clip: Clip | None = None
     """Of allowed audio."""
 
     def is_sender(self, speaker: str, source: str) -> bool:
-        if self.signature or speaker != self.speaker:
+        if self.clip or speaker != self.speaker:
             return False
         if ip := address(source)[0]:
             with suppress(ValueError):
@@ -51,4 +52,4 @@ class Allowed:
 
     @property
     def audio(self) -> list[Entry]:
-        return [entry for entry in self.entries if entry.signature]
+        return [entry for entry in self.entries if entry.clip]

@@ -6,6 +6,7 @@ not depend on the order in which they arrived: uses at 0 s and 400 s are two att
 one when a use at 200 s arrives.
 """
 
+import itertools
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -33,6 +34,11 @@ class Use(Struct, array_like=True, order=True):
     call: str
     extends_a_buffer: bool = False
     """The call also sent a shorter part of this audio, and that query counts for both."""
+    source: str = ""
+
+    @classmethod
+    def of(cls, query: QueryInfo) -> "Use":
+        return cls(query.time_ms, query.query_hash, query.speaker, query.call, source=query.source)
 
 
 class AudioUses(Struct, array_like=True):
@@ -49,7 +55,7 @@ class AudioUses(Struct, array_like=True):
         """Returns the id of a use that has become too late to be a retry, if there is one."""
         use = next((use for use in self.earliest if use.query_hash == query.query_hash), None)
         if use is None:
-            use = Use(query.time_ms, query.query_hash, query.speaker, query.call)
+            use = Use.of(query)
             self.earliest = sorted([*self.earliest, use])
         use.extends_a_buffer |= extends_a_buffer
         self.accepted |= bool(query.accepted)
@@ -69,7 +75,7 @@ class AudioUses(Struct, array_like=True):
         provisional = (
             replayed
             and not self.overflowed
-            and len(_group_retries(self.earliest, 2 * thresholds.RETRY_MS)) == 1
+            and are_all_retries(self.earliest, 2 * thresholds.RETRY_MS)
         )
         ids = {
             min(group).query_hash
@@ -77,6 +83,12 @@ class AudioUses(Struct, array_like=True):
             if not any(use.extends_a_buffer for use in group)
         }
         return Attempts(ids, replayed, replayed and self.accepted, provisional)
+
+
+def are_all_retries(uses: list[Use], within_ms: int) -> bool:
+    """Usually each is a retry of the one before, which is quick to see."""
+    in_a_chain = all(is_retry(a, b, within_ms) for a, b in itertools.pairwise(uses))
+    return in_a_chain or len(_group_retries(uses, within_ms)) == 1
 
 
 def _group_retries(uses: list[Use], within_ms: int) -> list[list[Use]]:

@@ -5,7 +5,7 @@ from msgspec import field
 from dejavox import thresholds
 from dejavox.rules import Rules
 from dejavox.stages.campaign import distinct
-from dejavox.stages.campaign.audio_uses import Attempts
+from dejavox.stages.campaign.audio_uses import Attempts, Use, are_all_retries
 from dejavox.stages.campaign.subject import Headline, Subject
 from dejavox_schemas.finding import Kind, Severity
 from dejavox_schemas.internal import QueryInfo
@@ -27,10 +27,15 @@ class Campaign(Subject, kw_only=True):
     """Of those, the ones that the verifier accepted at any use."""
     provisional_replays: int = 0
     """Of those, the ones that a late retry could still explain."""
+    same_recording: bool = False
+    """Two members are one recording by their waveforms, though their samples differ."""
+    earliest: list[Use] = field(default_factory=list)
+    """The first member, and as many more as could be its retries."""
 
     def add(self, query: QueryInfo, *, new_attempt: bool) -> None:
         self.tally.add(query, new_attempt=new_attempt)
         self.unflagged.append(query.id)
+        self._keep_earliest([Use.of(query)])
         self._note(
             [query.audio_hash],
             query.order if query.accepted is False else None,
@@ -41,6 +46,8 @@ class Campaign(Subject, kw_only=True):
         self.tally.merge(other.tally)
         self.unflagged += other.unflagged
         self._note(other.audio_hashes, other.first_rejected, other.last_accepted)
+        self._keep_earliest(other.earliest)
+        self.same_recording |= other.same_recording
         self.paired |= other.paired
         self.one_shot_flagged |= other.one_shot_flagged
         self.replays += other.replays
@@ -57,14 +64,15 @@ class Campaign(Subject, kw_only=True):
 
     def headline(self, rules: Rules) -> Headline | None:
         count = self.tally.count
-        only_replays = self.replays and len(self.audio_hashes) < thresholds.OPENS_AT
+        replayed = bool(self.replays) or self._came_back(thresholds.RETRY_MS)
+        only_replays = replayed and len(self.audio_hashes) < thresholds.OPENS_AT
         if count >= rules.opens_at and not only_replays:
             kind = Kind.PROBING
-        elif self.replays:
+        elif replayed:
             kind = Kind.REPLAY
         else:
             return None
-        if self.accepted_replays or self._broke_through:
+        if self._replay_was_accepted or self._broke_through:
             severity = Severity.CRITICAL
         else:
             steps_up = (count > thresholds.CONFIRMED_ABOVE) + self.one_shot_flagged
@@ -74,7 +82,7 @@ class Campaign(Subject, kw_only=True):
     def reason(self, kind: Kind) -> str:
         count, at_accounts = self.tally.count, self.tally.at_accounts
         if kind is Kind.REPLAY:
-            accepted = bool(self.accepted_replays) or self._broke_through
+            accepted = self._replay_was_accepted or self._broke_through
             outcome = ", and the verifier accepted it" * accepted
             return f"The same recording was sent {count} times{at_accounts}{outcome}."
         what = (
@@ -82,7 +90,7 @@ class Campaign(Subject, kw_only=True):
         )
         if self._broke_through:
             what += ", and the verifier accepted one after rejecting others"
-        elif self.accepted_replays:
+        elif self._replay_was_accepted:
             what += ", and the verifier accepted one that was replayed"
         elif self.one_shot_flagged:
             what += ", and one scored unstably under distortion"
@@ -90,8 +98,30 @@ class Campaign(Subject, kw_only=True):
 
     @property
     def is_provisional(self) -> bool:
-        too_few_to_probe = len(self.audio_hashes) < thresholds.OPENS_AT
-        return too_few_to_probe and 0 < self.replays == self.provisional_replays
+        """A retry midway would join two uses that are up to twice as far apart."""
+        return (
+            len(self.audio_hashes) < thresholds.OPENS_AT
+            and (bool(self.replays) or self._came_back(thresholds.RETRY_MS))
+            and self.replays == self.provisional_replays
+            and not self._came_back(2 * thresholds.RETRY_MS)
+        )
+
+    @property
+    def was_only_rejected(self) -> bool:
+        return self.first_rejected is not None and self.last_accepted is None
+
+    @property
+    def _replay_was_accepted(self) -> bool:
+        return bool(self.accepted_replays) or (
+            self.last_accepted is not None and self._came_back(thresholds.RETRY_MS)
+        )
+
+    def _came_back(self, retry_ms: int) -> bool:
+        """Whether the recording, re-encoded or not, has been used in more than one attempt."""
+        return self.same_recording and not are_all_retries(self.earliest, retry_ms)
+
+    def _keep_earliest(self, uses: list[Use]) -> None:
+        self.earliest = sorted([*self.earliest, *uses])[: 1 + thresholds.MAX_RETRIES]
 
     @property
     def _broke_through(self) -> bool:

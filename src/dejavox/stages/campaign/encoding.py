@@ -4,8 +4,9 @@ Rows are arrays, so a field may be added only at the end, and with a default.
 """
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
+from dejavox.stages.campaign.audio_uses import Use
 from dejavox.stages.campaign.campaigns import Campaign, Order
 from dejavox.stages.campaign.notices import OneShotNotice, PromptNotice, UnscorableNotice
 from dejavox.stages.campaign.subject import Headline, Subject
@@ -34,6 +35,8 @@ class _Facts(Struct, array_like=True):
     replays: int = 0
     accepted_replays: int = 0
     provisional_replays: int = 0
+    same_recording: bool = False
+    earliest: list[Use] = field(default_factory=list)
 
 
 class _Row(Struct, array_like=True):
@@ -67,6 +70,7 @@ def encode(subject: Subject) -> bytes:
             facts.replays = subject.replays
             facts.accepted_replays = subject.accepted_replays
             facts.provisional_replays = subject.provisional_replays
+            facts.same_recording, facts.earliest = subject.same_recording, subject.earliest
         case PromptNotice():
             facts.notice, facts.description = subject.kind, subject.description
         case OneShotNotice():
@@ -107,6 +111,8 @@ def decode(stored: bytes) -> Subject:
                 replays=facts.replays or int(facts.any_replay),
                 accepted_replays=facts.accepted_replays or int(facts.any_accepted_replay),
                 provisional_replays=facts.provisional_replays,
+                same_recording=facts.same_recording,
+                earliest=facts.earliest,
             )
         case Kind.BACKGROUND:
             subject = PromptNotice(id=row.id, tally=tally, description=facts.description)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from dejavox.features.clip import Clip
 from dejavox.stages import hashing
 from dejavox.stages.campaign import encoding
 from dejavox.stages.campaign.audio_uses import AudioUses
@@ -36,6 +37,13 @@ class Membership(NamedTuple):
     """The campaign that the query's attempt is in."""
     is_member: bool
     """False if only other queries of that attempt have been added to it."""
+
+
+class _Example(NamedTuple):
+    new_signature: bytes
+    old_signature: bytes
+    new_sketch: bytes = b""
+    old_sketch: bytes = b""
 
 
 _members_decoder = msgspec.msgpack.Decoder(tuple[int, list[int]])
@@ -87,9 +95,11 @@ class Ledger:
             return Membership(campaign_id, campaign_id is not None)
         return Membership(campaign_id, self._members(query.query_hash)[0] is not None)
 
-    def are_in_one_campaign(self, a: QueryInfo, b: QueryInfo) -> bool:
+    def common_campaign(self, a: QueryInfo, b: QueryInfo) -> int | None:
+        """The id of the campaign that both are members of, if there is one."""
         membership = self.membership(a)
-        return membership.is_member and membership == self.membership(b)
+        is_common = membership.is_member and membership == self.membership(b)
+        return membership.campaign_id if is_common else None
 
     def campaigns_of(self, *queries: QueryInfo, with_same_audio: bool) -> list[Campaign]:
         """The campaigns of these queries' attempts and, if asked, of other uses of their audio."""
@@ -117,13 +127,17 @@ class Ledger:
         slot = hashing.digest(query.tenant, query.audio_hash)
         self._table.put(_AUDIO_USES, slot, msgspec.msgpack.encode(uses))
 
-    def example(self, subject: Subject) -> tuple[bytes, bytes] | None:
-        """The signatures of the latest match, by which audio that is allowed later explains it."""
+    def example(self, subject: Subject) -> tuple[Clip, Clip] | None:
+        """The latest match's clips, by which a prompt or an entry that comes later explains it."""
         stored = self._table.get(_EXAMPLES, subject.id.to_bytes(8))
-        return msgspec.msgpack.decode(stored, type=tuple[bytes, bytes]) if stored else None
+        if not stored:
+            return None
+        row = msgspec.msgpack.decode(stored, type=_Example)
+        return Clip(row.new_signature, row.new_sketch), Clip(row.old_signature, row.old_sketch)
 
-    def save_example(self, subject: Subject, new: bytes, old: bytes) -> None:
-        self._table.put(_EXAMPLES, subject.id.to_bytes(8), msgspec.msgpack.encode((new, old)))
+    def save_example(self, subject: Subject, new: Clip, old: Clip) -> None:
+        row = _Example(new.signature, old.signature, new.sketch, old.sketch)
+        self._table.put(_EXAMPLES, subject.id.to_bytes(8), msgspec.msgpack.encode(row))
 
     def has_mark(self, mark: Mark, query: QueryInfo) -> bool:
         return self._table.get(_MARKS, hashing.digest(mark, query.query_hash)) is not None

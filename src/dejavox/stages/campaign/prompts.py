@@ -1,33 +1,42 @@
-"""Learns a tenant's prompts, and judges whether a match still stands without them.
+"""A tenant's prompts: sounds that its callers share, beside what each of them says.
 
-A prompt is a sound that is a minor part of the clips at many accounts. It is nobody's attack. When
-two accounts first share such a sound it is a candidate, and with enough accounts it is known.
+When two queries first share such a sound it is a candidate. Once it has been heard at enough
+accounts it is known, and is cut out of every match. An attacker can hide a recording among other
+speech so that it looks just the same. The verifier tells the two apart: it accepts most callers who
+carry a prompt, and rejects a run of probes.
 """
 
-from typing import NamedTuple, TypeVar
-
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from dejavox import thresholds
-from dejavox.features import signature
+from dejavox.features.clip import Clip
 from dejavox.features.fbank import FRAMES_PER_SECOND
 from dejavox.features.signature import Signature
-from dejavox.matching import shared_audio
-from dejavox.matching.local_dtw import align
+from dejavox.features.sketch import Sketch
 from dejavox.rules import Rules
 from dejavox.stages import hashing
-from dejavox.stages.campaign.allowed import Entry
+from dejavox.stages.campaign.sharing import Sharing
 from dejavox.state.table import Table
-from dejavox_schemas.internal import Match
+from dejavox_schemas.internal import Match, QueryInfo
+
+_DECISIONS_KEPT = 32
 
 
 class Prompt(Struct, array_like=True, frozen=True):
     id: int
     signature: Signature
-    accounts: list[int]
+    accounts: list[int] = field(default_factory=list)
     """Hashes of the accounts that it has been heard at, up to as many as make it known."""
-    heard_ms: int
+    heard_ms: int = 0
+    sketch: Sketch = b""
+    decided: list[QueryInfo] = field(default_factory=list)
+    """The latest queries in the window that held it and had a decision, in order of time."""
+
+    @property
+    def clip(self) -> Clip:
+        return Clip(self.signature, self.sketch)
 
     @property
     def is_known(self) -> bool:
@@ -35,20 +44,53 @@ class Prompt(Struct, array_like=True, frozen=True):
 
     @property
     def description(self) -> str:
-        seconds = signature.frame_count(self.signature) / FRAMES_PER_SECOND
+        seconds = self.clip.frame_count / FRAMES_PER_SECOND
         return f"background audio {self.id >> 32:08x}, about {seconds:.1f} s long, such as a prompt"
 
+    @property
+    def rejected_run(self) -> list[QueryInfo]:
+        """The latest queries, if rejections outnumber acceptances among them beyond chance."""
+        excess, start = 0, 0
+        for n, query in enumerate(self.decided):
+            if excess <= 0:
+                excess, start = 0, n
+            excess += {False: 1, True: -1, None: 0}[query.accepted]
+        return self.decided[start:] if excess >= thresholds.REJECTED_RUN else []
 
-class Review(NamedTuple):
-    stands: bool
-    """The queries are copies of each other, prompts and allowed audio aside."""
-    prompts: list[Prompt]
-    """The prompts, known or not, that both queries hold."""
-    allowed: Entry | None = None
-    """Allowed audio that both hold."""
+    def probes_like(self, query: QueryInfo) -> list[QueryInfo]:
+        """The other rejected queries of a run that this one is part of.
+
+        An accepted query is part of it only if it is the first, or it may be an honest caller's.
+        """
+        others = [other for other in self.rejected_run if other.query_hash != query.query_hash]
+        accepted = {other.query_hash for other in self.decided if other.accepted}
+        if query.accepted is False or accepted == {query.query_hash}:
+            return [other for other in others if other.accepted is False]
+        return []
+
+    def heard_in(self, match: Match, sharing: Sharing, time_ms: int, rules: Rules) -> "Prompt":
+        """The prompt, with the accounts and the decisions of both queries added.
+
+        If they are copies apart from the prompt, their decisions say nothing about it.
+        """
+        queries = (match.old, match.new)
+        heard_at = {hashing.number(query.speaker or query.query_hash) for query in queries}
+        since_ms = match.new.time_ms - rules.window_ms
+        decided = {query.query_hash: query for query in self.decided if query.time_ms >= since_ms}
+        for query in queries:
+            if query.accepted is not None:
+                brief = replace(query, block_hashes=b"", anchor_keys=b"", channel_keys=())
+                decided.setdefault(query.query_hash, brief)
+                if sharing in (Sharing.RECORDING, Sharing.COPY):
+                    decided[query.query_hash] = replace(brief, accepted=None)
+        return replace(
+            self,
+            accounts=sorted({*self.accounts, *heard_at})[: thresholds.PROMPT_ACCOUNTS],
+            heard_ms=time_ms,
+            decided=sorted(decided.values(), key=lambda query: query.order)[-_DECISIONS_KEPT:],
+        )
 
 
-_Sound = TypeVar("_Sound", Prompt, Entry)
 _decoder = msgspec.msgpack.Decoder(Prompt)
 
 
@@ -56,68 +98,14 @@ def read(table: Table, tenant: str) -> list[Prompt]:
     return [_decoder.decode(row) for _, row in sorted(table.rows(_group(tenant)).items())]
 
 
-def remember(table: Table, tenant: str, heard: list[Prompt], time_ms: int) -> None:
+def remember(table: Table, tenant: str, heard: list[Prompt], before: list[Prompt]) -> None:
     """Store prompts that were just heard. With too many, old candidates are forgotten first."""
     for prompt in heard:
-        row = msgspec.msgpack.encode(msgspec.structs.replace(prompt, heard_ms=time_ms))
-        table.put(_group(tenant), prompt.id.to_bytes(8), row)
-    by_worth = sorted(read(table, tenant), key=lambda p: (not p.is_known, -p.heard_ms))
+        table.put(_group(tenant), prompt.id.to_bytes(8), msgspec.msgpack.encode(prompt))
+    latest = {prompt.id: prompt for prompt in (*before, *heard)}
+    by_worth = sorted(latest.values(), key=lambda prompt: (not prompt.is_known, -prompt.heard_ms))
     for prompt in by_worth[thresholds.PROMPTS_KEPT :]:
         table.put(_group(tenant), prompt.id.to_bytes(8), None)
-
-
-def review(match: Match, prompts: list[Prompt], allowed_audio: list[Entry], rules: Rules) -> Review:
-    new, old, entries = _strip(match.new_signature, match.old_signature, allowed_audio, rules)
-    allowed = entries[0] if entries else None
-    if allowed and align(new, old).score < rules.match_score:
-        return Review(False, [], allowed)
-
-    new, old, heard = _strip(new, old, [prompt for prompt in prompts if prompt.is_known], rules)
-    one_account = bool(match.new.speaker) and match.new.speaker == match.old.speaker
-    if one_account and not heard:
-        return Review(True, [])
-    alignment = align(new, old)
-    if heard and alignment.score < rules.match_score:
-        # Being taken for a prompt must not make a recording safe to probe one account with.
-        rest = max(map(signature.marked_bands, (new, old)))
-        return Review(one_account and rest < thresholds.OWN_SPEECH_BANDS / 4, heard)
-    queries = (match.new, match.old)
-    if one_account or not shared_audio.is_minor_part(queries, new, old, alignment, rules):
-        return Review(True, heard)
-    candidate = _candidate(match, shared_audio.excerpt(new, alignment), prompts, rules)
-    return Review(False, [*heard, candidate])
-
-
-def explained_by(
-    new: Signature, old: Signature, allowed_audio: list[Entry], rules: Rules
-) -> Entry | None:
-    """The allowed audio without which two signatures no longer match."""
-    new, old, entries = _strip(new, old, allowed_audio, rules)
-    return entries[0] if entries and align(new, old).score < rules.match_score else None
-
-
-def _strip(
-    new: Signature, old: Signature, sounds: list[_Sound], rules: Rules
-) -> tuple[Signature, Signature, list[_Sound]]:
-    """Both signatures without the sounds that both hold, and which sounds those are."""
-    held = []
-    for sound in sounds:
-        stripped = [shared_audio.without(clip, sound.signature, rules) for clip in (new, old)]
-        if stripped[0] != new and stripped[1] != old:
-            new, old = stripped
-            held.append(sound)
-    return new, old, held
-
-
-def _candidate(match: Match, excerpt: Signature, prompts: list[Prompt], rules: Rules) -> Prompt:
-    """The prompt that the excerpt is part of, or a new one, with the match's accounts added."""
-    prompt = next(
-        (p for p in prompts if align(excerpt, p.signature).score >= rules.close_score),
-        Prompt(hashing.number("prompt", match.new.query_hash, excerpt), excerpt, [], 0),
-    )
-    heard_at = {hashing.number(q.speaker or q.query_hash) for q in (match.new, match.old)}
-    accounts = sorted({*prompt.accounts, *heard_at})[: thresholds.PROMPT_ACCOUNTS]
-    return msgspec.structs.replace(prompt, accounts=accounts)
 
 
 def _group(tenant: str) -> bytes:

@@ -6,13 +6,15 @@ from typing import TypeVar
 
 from dejavox.rules import Rules
 from dejavox.stages import hashing
-from dejavox.stages.campaign import flag_rate, prompts
+from dejavox.stages.campaign import flag_rate, prompts, review
 from dejavox.stages.campaign.allowed import Allowed, Entry
 from dejavox.stages.campaign.audio_uses import AudioUses
 from dejavox.stages.campaign.campaigns import Campaign
 from dejavox.stages.campaign.findings import Findings
 from dejavox.stages.campaign.ledger import Ledger, Mark
 from dejavox.stages.campaign.notices import Notice, OneShotNotice, PromptNotice, UnscorableNotice
+from dejavox.stages.campaign.prompts import Prompt
+from dejavox.stages.campaign.sharing import Sharing
 from dejavox.stages.campaign.subject import Subject
 from dejavox.stages.campaign.tally import Tally
 from dejavox.stages.outputs import Output, Spared
@@ -36,6 +38,8 @@ class CampaignStage:
         self.findings = Findings(self._ledger, rules)
         self._reviewed_against: tuple[Entry, ...] = ()
         self._to_review: deque[int] = deque()
+        # A review that a crash cut short is not stored, so every start begins with one.
+        self._wants_review = True
 
     def process(self, message: Message, time_ms: int) -> list[Output]:
         match message:
@@ -71,19 +75,36 @@ class CampaignStage:
         if match.link is Link.UNSCORABLE:
             notice = self._notice(UnscorableNotice, match.new.speaker, *queries)
             return self.findings.update(notice, time_ms)
-        if match.link is Link.SIMILAR and self._ledger.are_in_one_campaign(*queries):
-            return []  # Another of the query's keys has found the same.
+        if match.link is Link.SIMILAR and self._adds_nothing(match):
+            return []
         if not match.new_signature:
             return self._join(match, time_ms)
 
         known = prompts.read(self._table, match.new.tenant)
-        review = prompts.review(match, known, allowed.audio, self._rules)
-        outputs = self._note_prompts(match, review.prompts, time_ms)
-        if review.stands:
-            return outputs + self._join(match, time_ms)
-        return outputs + (self._spare(match.new, review.allowed) if review.allowed else [])
+        found = review.review(match, known, allowed.audio, self._rules)
+        heard = [
+            prompt.heard_in(match, found.sharing, time_ms, self._rules) for prompt in found.prompts
+        ]
+        outputs = self._note_prompts(match, heard, known, time_ms)
+        if found.sharing is not Sharing.BACKGROUND:
+            return outputs + self._join(match, time_ms, found.sharing)
+        if found.allowed:
+            outputs += self._spare(match.new, found.allowed)
+        for prompt in heard:
+            for probe in prompt.probes_like(match.new):
+                if self._ledger.common_campaign(match.new, probe) is None:
+                    outputs += self._join(Match(Link.SIMILAR, match.new, probe), time_ms)
+        return outputs
 
-    def _join(self, match: Match, time_ms: int) -> list[Output]:
+    def _adds_nothing(self, match: Match) -> bool:
+        """Whether another of the query's keys has found the same.
+
+        Until there is a finding, this key's longer excerpt may still show a replay.
+        """
+        campaign_id = self._ledger.common_campaign(match.old, match.new)
+        return campaign_id is not None and campaign_id in self._ledger.open
+
+    def _join(self, match: Match, time_ms: int, sharing: Sharing = Sharing.COPY) -> list[Output]:
         """Put both queries in one campaign, merging any that they are in already."""
         ledger, queries = self._ledger, (match.old, match.new)
         repeats_audio = match.link in (Link.RETRY, Link.REPLAY)
@@ -105,8 +126,9 @@ class CampaignStage:
             if repeats_audio:
                 self._count_use(campaign, query, match)
         campaign.paired |= match.link is Link.PAIRED
+        campaign.same_recording |= sharing is Sharing.RECORDING and not repeats_audio
         if match.new_signature:
-            ledger.save_example(campaign, match.new_signature, match.old_signature)
+            ledger.save_example(campaign, *review.clips_of(match))
         return outputs + self.findings.update(campaign, time_ms)
 
     def _count_use(self, campaign: Campaign, query: QueryInfo, match: Match) -> None:
@@ -126,17 +148,18 @@ class CampaignStage:
         self._ledger.save_audio_uses(query, uses)
 
     def _note_prompts(
-        self, match: Match, heard: list[prompts.Prompt], time_ms: int
+        self, match: Match, heard: list[Prompt], before: list[Prompt], time_ms: int
     ) -> list[Output]:
         """A prompt's queries are counted from its first match, and reported once it is known."""
         outputs: list[Output] = []
         if heard:
-            prompts.remember(self._table, match.new.tenant, heard, time_ms)
+            prompts.remember(self._table, match.new.tenant, heard, before)
         for prompt in heard:
             notice = self._notice(PromptNotice, prompt.id, match.old, match.new)
             notice.description = prompt.description
             if prompt.is_known:
-                self._ledger.save_example(notice, prompt.signature, prompt.signature)
+                self._wants_review |= not notice.uid
+                self._ledger.save_example(notice, prompt.clip, prompt.clip)
                 outputs += self.findings.update(notice, time_ms)
             else:
                 self._ledger.save(notice)
@@ -162,31 +185,37 @@ class CampaignStage:
 
     def _on_tick(self, time_ms: int) -> list[Output]:
         """A tick's work is bounded. If some is left, the last output is another tick."""
-        outputs = self._close_allowed(time_ms) + self.findings.tick(time_ms)
+        outputs = self._close_explained(time_ms) + self.findings.tick(time_ms)
         unfinished = self._to_review or self.findings.any_due(time_ms)
         return [*outputs, Tick()] if unfinished else outputs
 
-    def _close_allowed(self, time_ms: int) -> list[Output]:
-        """Findings are reviewed once after each change to the allow-list, and not at every tick."""
+    def _close_explained(self, time_ms: int) -> list[Output]:
+        """Findings are reviewed only when the allow-list changes or a prompt is learnt."""
         entries = self._allow_list()
-        if entries != self._reviewed_against:
-            self._reviewed_against = entries
-            self._to_review = deque([*self._ledger.held, *self._ledger.open] if entries else [])
+        if self._wants_review or entries != self._reviewed_against:
+            self._reviewed_against, self._wants_review = entries, False
+            self._to_review = deque([*self._ledger.held, *self._ledger.open])
         outputs: list[Output] = []
         for _ in range(min(len(self._to_review), _REVIEWED_PER_TICK)):
             subject = self._ledger.subject(self._to_review.popleft())
-            if subject and (entry := self._explanation(subject, time_ms)):
-                because = f"the allow-list entry {entry.name} explains it"
+            if subject and (because := self._explanation(subject, time_ms)):
                 outputs += self.findings.close(subject, time_ms, because)
         return outputs
 
-    def _explanation(self, subject: Subject, time_ms: int) -> Entry | None:
+    def _explanation(self, subject: Subject, time_ms: int) -> str | None:
         tally, allowed = subject.tally, self._allowed(subject.tally.tenant, time_ms)
         senders = [(member.speaker, member.source) for member in tally.members]
-        if tally.lists_every_sender and (monitor := allowed.monitor(*senders)):
-            return monitor
-        example = self._ledger.example(subject) if allowed.audio else None
-        return prompts.explained_by(*example, allowed.audio, self._rules) if example else None
+        entry = allowed.monitor(*senders) if tally.lists_every_sender else None
+        example = self._ledger.example(subject)
+        if example and not entry:
+            entry = review.explaining_entry(*example, allowed.audio, self._rules)
+        if entry:
+            return f"the allow-list entry {entry.name} explains it"
+        if example and isinstance(subject, Campaign) and not subject.was_only_rejected:
+            known = prompts.read(self._table, tally.tenant)
+            if prompt := review.explaining_prompt(*example, known, self._rules):
+                return f"it is closed because all that they share is {prompt.description}"
+        return None
 
     def _allowed(self, tenant: str, time_ms: int) -> Allowed:
         return Allowed.of(self._allow_list(), tenant, time_ms)

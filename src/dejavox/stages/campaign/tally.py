@@ -5,7 +5,7 @@ Adding the same queries in any order, or more than once, gives the same tally.
 
 from msgspec import Struct, field
 
-from dejavox.ingest.addresses import address
+from dejavox.ingest.addresses import without_port
 from dejavox.stages import hashing
 from dejavox.stages.campaign import distinct
 from dejavox.stages.campaign.distinct import Distinct
@@ -78,5 +78,4 @@ def _in_order(member: Member) -> tuple[int, int, str]:
 
 
 def _source_hash(source: str) -> int:
-    """An address is one source whatever its port."""
-    return hashing.number(address(source)[0] or source)
+    return hashing.number(without_port(source))

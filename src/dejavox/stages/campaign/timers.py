@@ -20,6 +20,9 @@ class Timers:
     def __len__(self) -> int:
         return len(self._started_ms)
 
+    def __contains__(self, subject_id: int) -> bool:
+        return subject_id in self._started_ms
+
     def __iter__(self) -> Iterator[int]:
         return iter(self._started_ms)
 

@@ -6,6 +6,7 @@ from operator import attrgetter
 import msgspec
 from msgspec import Struct
 
+from dejavox.features.clip import Clip
 from dejavox.state.table import Table
 from dejavox_schemas.internal import QueryInfo
 
@@ -25,6 +26,11 @@ class Row(Struct, array_like=True, frozen=True):
     used_fastdtw: bool = False
     slot: int = 0
     """Where in the bucket the row is stored."""
+    sketch: bytes = b""
+
+    @property
+    def clip(self) -> Clip:
+        return Clip(self.features, self.sketch)
 
 
 _decoder = msgspec.msgpack.Decoder(Row)

@@ -1,21 +1,29 @@
 """Which rows of a bucket a new row is an altered copy of."""
 
-import math
 from collections import Counter
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
 from dejavox import thresholds
-from dejavox.features import signature
-from dejavox.features.signature import Signature
-from dejavox.matching import local_dtw, timing
+from dejavox.features.clip import Clip
+from dejavox.matching import local_dtw, timing, waveform
 from dejavox.matching.local_dtw import Alignment, Peak
 from dejavox.rules import Rules
 from dejavox.stages.cluster.bucket import Row
-from dejavox_schemas.internal import KeyKind
+from dejavox_schemas.internal import KeyKind, Link, Match, QueryInfo
 
 MATCH_FRAMES = 256
-"""A match is aligned, and passed on, as up to 8 s of each signature."""
+"""A match is aligned, and passed on, as up to 8 s of each clip."""
+
+
+class _NearCopy(NamedTuple):
+    other: Row
+    peak: Peak
+    margin: float
+    """The score, less what the best of so many genuine repeats would gain by chance."""
+    is_sure: bool
+    """The waveforms are the same, or the margin is beyond any genuine repeat's."""
 
 
 class Candidate(Struct, frozen=True):
@@ -23,8 +31,8 @@ class Candidate(Struct, frozen=True):
 
     other: Row
     cluster_size: int
-    new: Signature
-    old: Signature
+    new: Clip
+    old: Clip
     alignment: Alignment
 
     @property
@@ -34,7 +42,7 @@ class Candidate(Struct, frozen=True):
 
 class Search(Struct):
     near_copies: list[Row] = field(default_factory=list)
-    """Every row that scored at least `close_score`, best first."""
+    """Every row that is a sure match or a close call, best first."""
     candidates: list[Candidate] = field(default_factory=list)
     """The near copies that were aligned."""
     copies: list[Candidate] = field(default_factory=list)
@@ -45,63 +53,81 @@ class Search(Struct):
 
 
 def find_copies(row: Row, others: list[Row], kind: KeyKind, rules: Rules) -> Search:
-    """A high score or a tight agreement is a match. Anything less is a close call."""
-    ranked = _near_copies(row, others, rules)
+    """A close call matches if its frames agree tightly, or if FastDTW finds that it keeps time."""
+    ranked = _near_copies(row, others, kind, rules)
     if not ranked:
         return Search()
     sizes = Counter([other.cluster for other in others])
-    search = Search([other for _, other in ranked], clusters={row.cluster} & sizes.keys())
-    misses = 0
-    for peak, other in ranked:
-        if len(search.copies) == thresholds.CLUSTERS_JOINED or misses == thresholds.MISSES:
+    search = Search([near.other for near in ranked], clusters={row.cluster} & sizes.keys())
+    for other, peak, margin, is_sure in ranked:
+        if len(search.candidates) == thresholds.CANDIDATES:
             break
         if other.cluster in search.clusters:
             continue
         candidate = _align(row, other, peak, sizes[other.cluster])
         search.candidates.append(candidate)
-        if peak.score < rules.match_score and not candidate.is_tight:
-            if peak.score < _close_call_bar(others, rules) or not _weighs_close_call(
-                row, other, kind
-            ):
-                misses += 1
+        if not (is_sure or candidate.is_tight):
+            if margin < rules.close_score:
                 continue
             # A cluster that is already a finding takes a close call with no second opinion.
             if candidate.cluster_size < rules.opens_at:
                 if search.used_fastdtw or not _can_afford_fastdtw(others):
                     continue
                 search.used_fastdtw = True
-                if not timing.keeps_time(candidate.new, candidate.old, candidate.alignment):
+                new, old = candidate.new.signature, candidate.old.signature
+                if not timing.keeps_time(new, old, candidate.alignment):
                     continue
         search.clusters.add(other.cluster)
         search.copies.append(candidate)
     return search
 
 
-def _near_copies(row: Row, others: list[Row], rules: Rules) -> list[tuple[Peak, Row]]:
+def as_match(link: Link, new: QueryInfo, old: QueryInfo, in_new: Clip, in_old: Clip) -> Match:
+    return Match(link, new, old, in_new.signature, in_old.signature, in_new.sketch, in_old.sketch)
+
+
+def _near_copies(row: Row, others: list[Row], kind: KeyKind, rules: Rules) -> list[_NearCopy]:
+    """Sure matches first, and then by score."""
     if not others:
         return []
     peaks = local_dtw.peaks(row.features, [other.features for other in others])
-    near = [pair for pair in zip(peaks, others, strict=True) if pair[0].score >= rules.close_score]
-    return sorted(near, key=lambda pair: -pair[0].score)
+    alike = [
+        pair for pair in zip(others, peaks, strict=True) if pair[1].score >= thresholds.ALIKE_SCORE
+    ]
+    near, unsure = list[_NearCopy](), list[_NearCopy]()
+    for other, peak in alike:
+        repeats = _repeats(row, other, kind, len(alike) - 1)
+        margin = peak.score - thresholds.SCORE_PER_REPEAT * repeats
+        found = _NearCopy(other, peak, margin, is_sure=margin >= rules.match_score)
+        (near if found.is_sure else unsure).append(found)
+    if unsure:
+        clips = [each.other.clip for each in unsure]
+        correlations = waveform.correlate(row.clip, clips, [each.peak for each in unsure])
+        for each, correlation in zip(unsure, correlations, strict=True):
+            if correlation.z >= thresholds.WAVEFORM_Z:
+                near.append(each._replace(is_sure=True))
+            elif each.peak.score >= rules.close_score:
+                near.append(each)
+    return sorted(near, key=lambda each: (not each.is_sure, -each.peak.score))
+
+
+def _repeats(row: Row, other: Row, kind: KeyKind, in_this_bucket: int) -> int:
+    """How many other times the same person may have said the same thing.
+
+    A hash bucket holds only the few that are most alike. For one account's queries it assumes the
+    worst, and leaves the rest to the account's bucket. Queries with no account have no such bucket,
+    and may or may not be one person's.
+    """
+    if kind is KeyKind.SPEAKER or row.query.speaker != other.query.speaker:
+        return in_this_bucket
+    return thresholds.SPEAKER_BUCKET_ROWS // (1 if row.query.speaker else 2)
 
 
 def _align(row: Row, other: Row, peak: Peak, cluster_size: int) -> Candidate:
     """A peak is where a stretch ends, so three quarters of each excerpt lie before it."""
-    new = signature.cut(row.features, peak.new_end - MATCH_FRAMES // 4, MATCH_FRAMES)
-    old = signature.cut(other.features, peak.old_end - MATCH_FRAMES // 4, MATCH_FRAMES)
-    return Candidate(other, cluster_size, new, old, local_dtw.align(new, old))
-
-
-def _close_call_bar(others: list[Row], rules: Rules) -> float:
-    return rules.close_score + thresholds.CLOSE_SCORE_PER_LOG_ROW * math.log(len(others))
-
-
-def _weighs_close_call(row: Row, other: Row, kind: KeyKind) -> bool:
-    """A close call between one account's queries is weighed only in that account's bucket.
-
-    A hash bucket holds few of the account's repeats, so its bar would be too low for them.
-    """
-    return kind is KeyKind.SPEAKER or row.query.speaker != other.query.speaker
+    new = row.clip.cut(peak.new_end - MATCH_FRAMES // 4, MATCH_FRAMES)
+    old = other.clip.cut(peak.old_end - MATCH_FRAMES // 4, MATCH_FRAMES)
+    return Candidate(other, cluster_size, new, old, local_dtw.align(new.signature, old.signature))
 
 
 def _can_afford_fastdtw(others: list[Row]) -> bool:

@@ -9,9 +9,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from dejavox import thresholds
-from dejavox.features import signature
 from dejavox.stages.cluster.bucket import Row
-from dejavox.stages.cluster.copies import MATCH_FRAMES
+from dejavox.stages.cluster.copies import MATCH_FRAMES, as_match
 from dejavox.stages.retries import is_retry
 from dejavox_schemas.internal import Link, Match, QueryInfo
 
@@ -52,8 +51,8 @@ def classify_repeat(row: Row, others: list[Row]) -> Repeat:
         if retried and may_retry:
             matches.append(Match(Link.RETRY, query, retried[0]))
         else:
-            excerpt = signature.cut(row.features, query.frame_count // 2, MATCH_FRAMES)
-            matches.append(Match(Link.REPLAY, query, uses[0], excerpt, excerpt))
+            excerpt = row.clip.cut(query.frame_count // 2, MATCH_FRAMES)
+            matches.append(as_match(Link.REPLAY, query, uses[0], excerpt, excerpt))
     row = replace(row, cluster=repeated[0].cluster, earlier_uses=earlier_uses)
     return Repeat(row, matches, different_audio)
 

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from dejavox.matching import local_dtw, paper
+from dejavox.features.clip import Clip
+from dejavox.matching import local_dtw, paper, waveform
 from dejavox.rules import Rules
 from dejavox.stages.cluster import account_patterns, bucket, copies, eviction, same_audio
 from dejavox.stages.cluster.bucket import Row
@@ -35,9 +36,12 @@ class ClusterStage:
         rows = bucket.read(table, posting.key)
         stored = next((row for row in rows if row.query.query_hash == query.query_hash), None)
         if stored:
-            row = Row(stored.number, stored.query, stored.features, query.query_hash)
+            row = Row(
+                stored.number, stored.query, stored.features, query.query_hash, sketch=stored.sketch
+            )
         else:
-            row = Row(rows[0].number + 1 if rows else 0, query, posting.features, query.query_hash)
+            number = rows[0].number + 1 if rows else 0
+            row = Row(number, query, posting.features, query.query_hash, sketch=posting.sketch)
         earlier = [
             other
             for other in rows
@@ -66,7 +70,8 @@ def warm_up(rules: Rules) -> None:
     if rules.profile == "paper":
         paper.is_similar(blank, blank, rules.paper_distance)
     else:
-        local_dtw.peaks(blank, [blank])
+        clip = Clip(blank, bytes(64))
+        waveform.correlate(clip, [clip], local_dtw.peaks(blank, [blank]))
         local_dtw.align(blank, blank)
 
 
@@ -88,7 +93,7 @@ def _compare(row: Row, earlier: list[Row], kind: KeyKind, rules: Rules) -> _Comp
             used_fastdtw=search.used_fastdtw,
         )
         matches += [
-            Match(Link.SIMILAR, row.query, copy.other.query, copy.new, copy.old)
+            copies.as_match(Link.SIMILAR, row.query, copy.other.query, copy.new, copy.old)
             for copy in search.copies
         ]
     if kind is KeyKind.SPEAKER:

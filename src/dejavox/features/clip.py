@@ -1,0 +1,83 @@
+"""What `default` keeps of a clip, or of a stretch of one: its signature and its sketch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dejavox.features import signature, sketch
+from dejavox.features.signature import Signature
+from dejavox.features.sketch import HAS_SIGNS, SIGN_BYTES, Sketch
+
+
+class Clip(NamedTuple):
+    signature: Signature
+    sketch: Sketch = b""
+    """Empty for what format 1 stored, whose frames all count as loud speech with no signs."""
+
+    @property
+    def frame_count(self) -> int:
+        return signature.frame_count(self.signature)
+
+    @property
+    def faint(self) -> NDArray[np.bool_]:
+        """For each frame, whether it is as far under the whole clip's speech as an echo is."""
+        return (self._flags & sketch.FAINT).astype(bool)
+
+    @property
+    def voiced(self) -> NDArray[np.bool_]:
+        return ~(self._flags & sketch.UNVOICED).astype(bool)
+
+    @property
+    def is_voice(self) -> NDArray[np.bool_]:
+        """For each frame, whether it is voiced, and loud enough to be the caller's."""
+        return ~(self._flags & (sketch.UNVOICED | sketch.FAINT)).astype(bool)
+
+    @property
+    def voiced_bands(self) -> int:
+        """How much speech the clip holds: the marked bands of its voiced frames."""
+        return 4 * int(np.bitwise_count(signature.words(self.signature)[self.voiced, 4]).sum())
+
+    def cut(self, centre: int, frames: int) -> "Clip":
+        """Up to `frames` frames, as nearly centred on frame `centre` as the ends allow."""
+        start = max(0, min(centre - frames // 2, self.frame_count - frames))
+        return self.part(start, start + frames)
+
+    def part(self, start: int, stop: int) -> "Clip":
+        count = self.frame_count
+        start, stop = min(max(start, 0), count), min(stop, count)
+        if stop - start == count:
+            return self
+        first, last = self._signs_offset(start), self._signs_offset(stop)
+        return Clip(
+            self.signature[start * signature.FRAME_BYTES : stop * signature.FRAME_BYTES],
+            self.sketch[start:stop] + self.sketch[first:last],
+        )
+
+    def blank(self, start: int, stop: int) -> "Clip":
+        """A copy in which those frames match nothing."""
+        count = self.frame_count
+        start, stop = max(start, 0), min(stop, count)
+        flags = self._flags.copy()
+        flags[start:stop] &= 0xFF - HAS_SIGNS
+        signs = (
+            self.sketch[count : self._signs_offset(start)] + self.sketch[self._signs_offset(stop) :]
+        )
+        return Clip(signature.blank(self.signature, start, stop), flags.tobytes() + signs)
+
+    @property
+    def _flags(self) -> NDArray[np.uint8]:
+        return np.frombuffer(self.sketch or bytes(self.frame_count), np.uint8, self.frame_count)
+
+    def _signs_offset(self, frame: int) -> int:
+        """Where in the sketch the signs of this frame and later ones begin."""
+        return self.frame_count + SIGN_BYTES * int(
+            np.count_nonzero(self._flags[:frame] >= HAS_SIGNS)
+        )
+
+
+def concatenate(clips: Sequence[Clip]) -> Clip:
+    flags = (clip.sketch[: clip.frame_count] for clip in clips)
+    signs = (clip.sketch[clip.frame_count :] for clip in clips)
+    return Clip(b"".join(clip.signature for clip in clips), b"".join((*flags, *signs)))

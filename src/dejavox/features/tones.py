@@ -1,0 +1,126 @@
+"""Finds keypad tones, beeps, ringing and chimes, so that they can be silenced.
+
+Such a sound is the same in every call, and would make strangers look like copies of each other. It
+is told from a voice in either of two ways: it is *pure*, with nearly all of its power in two
+peaks, or it is *steady*, holding every frequency more exactly than a larynx can.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dejavox import thresholds
+from dejavox.audio import Samples
+from dejavox.features import short_stft
+from dejavox.features.compiled import compiled
+from dejavox.features.short_stft import ShortSpectra
+
+_LOWEST_BIN = 3
+# No telephone tone is under 340 Hz, where a hummed "m" can be nearly pure.
+_LOWEST_TONE_BIN = 11
+# A keypad's tones are all above 650 Hz, and may be too short to fill two frames.
+_LOWEST_KEYPAD_BIN = 21
+# A Hann window spreads a sinusoid over this many bins on each side.
+_LOBE_BINS = 2
+# Steadiness compares a frame with frames up to this far before and after it.
+_STEADY_REACH = 3
+# A frame that overlaps a tone's edge is neither pure nor steady, and is silenced with the tone.
+_EDGE_FRAMES = 2
+
+
+def without_tones(samples: Samples, spectra: ShortSpectra) -> Samples | None:
+    """The samples with every tone faded to silence, or None if there is no tone.
+
+    A tone that lasts the whole clip is left alone. It is steady noise, and speech lies under it.
+    """
+    is_tone = _tone_frames(
+        *spectra, 10 ** (-thresholds.PURE_TONE_DB / 10), thresholds.STEADY_TONE_DRIFT
+    )
+    if not is_tone.any():
+        return None
+    centres = np.arange(len(is_tone)) * short_stft.HOP
+    return samples * np.interp(np.arange(len(samples)), centres, ~is_tone).astype(np.float32)
+
+
+@compiled
+def _tone_frames(
+    bins: NDArray[np.complex64],
+    power: NDArray[np.float32],
+    noise: NDArray[np.float32],
+    most_impurity: float,
+    most_drift: float,
+) -> NDArray[np.bool_]:
+    """One frame of speech may pass by chance, so it takes two in a row, or one of a keypad's."""
+    frames, above = len(power), np.empty(power.shape[1], np.float32)
+    is_tone, was_tone, noise_total = np.zeros(frames, np.bool_), False, noise.sum()
+    for t in range(frames):
+        total = np.float32(0)
+        for k in range(len(above)):
+            above[k] = max(power[t, k] - 4 * noise[k], np.float32(0)) * (k >= _LOWEST_BIN)
+            total += above[k]
+        reach, is_keypad = -1, False
+        if total > noise_total + 1e-9:
+            in_peaks, lower_peak = _two_peaks(above)
+            if in_peaks > (1 - most_impurity) * total:
+                reach, is_keypad = 0, lower_peak >= _LOWEST_KEYPAD_BIN
+            else:
+                reach = _steady_reach(bins, above, t, most_drift)
+        if reach >= 0 and (was_tone or is_keypad):
+            edge = reach + _EDGE_FRAMES
+            is_tone[max(t - was_tone - edge, 0) : t + 1 + edge] = True
+        was_tone = reach >= 0
+    return is_tone
+
+
+@compiled
+def _steady_reach(
+    bins: NDArray[np.complex64], power: NDArray[np.float32], t: int, most: float
+) -> int:
+    """The fewest frames on each side of `t` that show it to be steady, or -1 if none do.
+
+    A short note leaves room only for a short reach, and a noisy one needs a long reach. A voice's
+    drift grows with the fourth power of the reach, and so does what is allowed.
+    """
+    for reach in range(1, min(_STEADY_REACH, t, len(bins) - 1 - t) + 1):
+        drift = _drift(bins, power, t, reach)
+        if drift < most * (reach / _STEADY_REACH) ** 4:
+            return reach
+        if drift > 4 * most:
+            break
+    return -1
+
+
+@compiled
+def _two_peaks(power: NDArray[np.float32]) -> tuple[float, int]:
+    """The power in the lobes of the two strongest peaks, and the bin of the lower one."""
+    first = second = _LOWEST_TONE_BIN
+    for k in range(_LOWEST_TONE_BIN, len(power)):
+        if power[k] > power[first]:
+            first = k
+    strongest = np.float32(-1)
+    for k in range(_LOWEST_TONE_BIN, len(power)):
+        if power[k] > strongest and abs(k - first) > _LOBE_BINS:
+            second, strongest = k, power[k]
+    total = 0.0
+    for k in range(len(power)):
+        total += power[k] * (min(abs(k - first), abs(k - second)) <= _LOBE_BINS)
+    return total, min(first, second)
+
+
+@compiled
+def _drift(bins: NDArray[np.complex64], power: NDArray[np.float32], t: int, reach: int) -> float:
+    """From 0 if every bin's phase turns as far after frame `t` as before it, to 1 for noise.
+
+    Bins weigh by their power to the 3/4, so that a voice's weaker harmonics count too.
+    """
+    strongest = power.max()
+    drift, weights, scale = np.float32(0), np.float32(1e-20), np.float32(1) / strongest
+    before, now, after = bins[t - reach], bins[t], bins[t + reach]
+    for k in range(len(power)):
+        back = now[k].conjugate() * scale
+        turn = (after[k] * back) * (before[k] * back)
+        size = np.sqrt(turn.real * turn.real + turn.imag * turn.imag + np.float32(1e-30))
+        share = power[k] * scale
+        weight = np.sqrt(share * np.sqrt(share)) * np.float32(share > 1e-3)
+        drift += weight * (np.float32(1) - turn.real / size)
+        weights += weight
+    return float(drift / weights)

@@ -1,0 +1,173 @@
+"""Cross-correlates two sketches, near the lag at which their signatures agree best.
+
+The evidence is `z`: the peak of the correlation's envelope, over the square root of the number of
+samples. Unrelated speech gives about 4, and a copy 15 to 80. Taking the envelope makes polarity,
+and the phase of a telephone's filters, irrelevant.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dejavox.features.clip import Clip
+from dejavox.features.compiled import compiled, popcount
+from dejavox.features.sketch import HAS_SIGNS, SIGN_BYTES
+from dejavox.matching.local_dtw import Peak
+
+# Signs are compared 64 at a time. A frame is two such words.
+_WORD = 64
+# The signatures give the lag to within a frame or so, so three words are searched each way.
+_REACH_WORDS = 3
+_LAGS = 2 * _REACH_WORDS * _WORD
+# Up to 4 s is compared. A peak is where a stretch ends, so most of that lies before it.
+_FRAMES_BEFORE, _FRAMES_AFTER = 96, 32
+# A quarter of a second is tried first, and most pairs get no further.
+_TRIAL_WORDS, _TRIAL_Z = 16, 4.5
+
+_Bytes = NDArray[np.uint8]
+_Words = NDArray[np.uint64]
+
+
+class Correlation(NamedTuple):
+    z: float
+    first: int
+    last: int
+    """The first and last frame, of the new clip, of the stretch on which the waveforms agree."""
+
+
+def correlate(new: Clip, olds: Sequence[Clip], peaks: Sequence[Peak]) -> list[Correlation]:
+    """One for each old clip and its peak. `z` is 0 where either clip has no sketch."""
+    if not (new.sketch and olds):
+        return [Correlation(0.0, 0, 0)] * len(olds)
+    pairs = [
+        (len(old.sketch), old.frame_count, peak.new_end, peak.old_end)
+        for old, peak in zip(olds, peaks, strict=True)
+    ]
+    joined = np.frombuffer(b"".join([old.sketch for old in olds]), np.uint8)
+    found = _correlate_all(
+        np.frombuffer(new.sketch, np.uint8), new.frame_count, joined, np.array(pairs)
+    )
+    return [Correlation(z, int(first), int(last)) for z, first, last in found.tolist()]
+
+
+def z_by_lag(new: Clip, old: Clip, peak: Peak) -> NDArray[np.float64]:
+    """The correlation itself, on the scale of `z`, at each lag of a quarter of a millisecond."""
+    (new_signs, in_new), (old_signs, in_old) = (
+        _window(np.frombuffer(clip.sketch, np.uint8), clip.frame_count, end - _FRAMES_BEFORE)
+        for clip, end in ((new, peak.new_end), (old, peak.old_end))
+    )
+    sums = _sums(new_signs, np.flatnonzero(in_new), old_signs, in_old)
+    scaled: NDArray[np.float64] = sums / np.sqrt(_WORD * max(min(in_new.sum(), in_old.sum()), 1))
+    return scaled
+
+
+@compiled
+def _correlate_all(
+    new_sketch: _Bytes, new_frames: int, old_sketches: _Bytes, pairs: NDArray[np.int64]
+) -> NDArray[np.float64]:
+    """Shape (olds, 3): the fields of each `Correlation`. The old sketches lie end to end."""
+    found, start = np.zeros((len(pairs), 3)), 0
+    for n in range(len(pairs)):
+        size, old_frames, new_end, old_end = pairs[n]
+        if size:
+            first = new_end - _FRAMES_BEFORE
+            new, in_new = _window(new_sketch, new_frames, first)
+            old, in_old = _window(
+                old_sketches[start : start + size], old_frames, old_end - _FRAMES_BEFORE
+            )
+            z, first_word, last_word = _correlate(new, in_new, old, in_old)
+            found[n, 0], found[n, 1], found[n, 2] = (
+                z,
+                first + first_word // 2,
+                first + last_word // 2,
+            )
+        start += size
+    return found
+
+
+@compiled
+def _window(sketch: _Bytes, frames: int, first: int) -> tuple[_Words, NDArray[np.bool_]]:
+    """The signs from frame `first` on, which may be negative, and which words have any."""
+    length = _FRAMES_BEFORE + _FRAMES_AFTER
+    signs, present = np.zeros(length * SIGN_BYTES, np.uint8), np.zeros(2 * length, np.bool_)
+    at = frames
+    for t in range(min(frames, first + length)):
+        if sketch[t] & HAS_SIGNS:
+            if t >= first:
+                for k in range(SIGN_BYTES):
+                    signs[(t - first) * SIGN_BYTES + k] = sketch[at + k]
+                present[2 * (t - first)] = present[2 * (t - first) + 1] = True
+            at += SIGN_BYTES
+    return signs.view(np.uint64), present
+
+
+@compiled
+def _correlate(
+    new: _Words, in_new: NDArray[np.bool_], old: _Words, in_old: NDArray[np.bool_]
+) -> tuple[float, int, int]:
+    """`z`, and the first and last word of the stretch that agrees."""
+    words = np.flatnonzero(in_new)
+    in_both = np.flatnonzero(in_new & in_old)
+    trial_end = max(int(np.searchsorted(in_both, 2 * _FRAMES_BEFORE)), _TRIAL_WORDS)
+    trial = in_both[trial_end - _TRIAL_WORDS : trial_end]
+    if _envelope_peak(_sums(new, trial, old, in_old))[0] <= _TRIAL_Z * np.sqrt(_WORD * len(trial)):
+        return 0.0, 0, 0
+
+    sums = _sums(new, words, old, in_old)
+    peak, lag = _envelope_peak(sums)
+    z = peak / np.sqrt(_WORD * min(len(words), in_old.sum()))
+
+    # The stretch is the run of words that gains most over half of their mean agreement.
+    agreements, sign = np.zeros(len(words)), np.sign(sums[lag])
+    for n, word in enumerate(words):
+        at = word - _REACH_WORDS + lag // _WORD
+        if 0 <= at < len(old) - 1 and in_old[at] and in_old[at + 1]:
+            agreements[n] = sign * _agreement(new[word], old[at], old[at + 1], lag % _WORD)
+    bar = (agreements**2).sum() / max(agreements.sum(), 1) / 3
+    best, gain, start, first, last = 0.0, 0.0, 0, 0, 0
+    for n in range(len(words)):
+        if gain <= 0:
+            gain, start = 0.0, n
+        gain += agreements[n] - bar
+        if gain > best:
+            best, first, last = gain, start, n
+    return z, words[first], words[last]
+
+
+@compiled
+def _sums(
+    new: _Words, words: NDArray[np.intp], old: _Words, in_old: NDArray[np.bool_]
+) -> NDArray[np.int64]:
+    """At every lag, how well those words of the new signs agree with the old ones."""
+    sums = np.zeros(_LAGS, np.int64)
+    for word in words:
+        for step in range(2 * _REACH_WORDS):
+            at = word - _REACH_WORDS + step
+            if 0 <= at < len(old) - 1 and in_old[at] and in_old[at + 1]:
+                signs, low, high, out = new[word], old[at], old[at + 1], sums[step * _WORD :]
+                for shift in range(_WORD):
+                    out[shift] += _agreement(signs, low, high, shift)
+    return sums
+
+
+@compiled
+def _agreement(signs: np.uint64, low: np.uint64, high: np.uint64, shift: int) -> int:
+    """Equal signs less unequal ones, against the 64 bits that begin `shift` bits into `low`."""
+    shifted = (low >> np.uint64(shift)) | ((high << np.uint64(1)) << np.uint64(_WORD - 1 - shift))
+    return _WORD - 2 * int(np.int64(popcount(signs ^ shifted)))
+
+
+@compiled
+def _envelope_peak(sums: NDArray[np.int64]) -> tuple[float, int]:
+    """The envelope's peak, and the lag beside it at which the correlation itself is largest.
+
+    The band is centred near a quarter of the sample rate, so neighbouring lags are in quadrature.
+    """
+    best, at = 0.0, 1
+    for lag in range(1, len(sums) - 1):
+        square = sums[lag] ** 2 + (sums[lag + 1] - sums[lag - 1]) ** 2 / 4
+        if square > best:
+            best, at = square, lag
+    return np.sqrt(best), at - 1 + int(np.abs(sums[at - 1 : at + 2]).argmax())
