@@ -88,14 +88,13 @@ def _pick(
     for family, size in enumerate(sizes, first_family):
         own = slice(first, first + size)
         first += size
-        for block in _strongest(peaks[:, own]):
+        for block in _strongest(peaks[:, own].sum(axis=1)):
             yield Anchor(family, symbols[block, own].tobytes(), block * _BLOCK)
 
 
 @compiled
-def _strongest(peaks: NDArray[np.float32]) -> list[int]:
-    """The blocks at which these symbols, together, win most clearly."""
-    strength = peaks.sum(axis=1)
+def _strongest(strength: NDArray[np.float32]) -> list[int]:
+    """The blocks at which a key's symbols, together, win most clearly."""
     weakest, found, last = _WEAKEST * strength.max(), [], -_REACH_BLOCKS - 1
     for block in range(len(strength)):
         if block - last > _REACH_BLOCKS and strength[block] >= weakest:

@@ -108,10 +108,14 @@ def _correlate(
     new: _Words, in_new: NDArray[np.bool_], old: _Words, in_old: NDArray[np.bool_]
 ) -> tuple[float, int, int]:
     """`z`, and the first and last word of the stretch that agrees."""
-    words = np.flatnonzero(in_new)
-    in_both = np.flatnonzero(in_new & in_old)
-    trial_end = max(int(np.searchsorted(in_both, 2 * _FRAMES_BEFORE)), _TRIAL_WORDS)
-    trial = in_both[trial_end - _TRIAL_WORDS : trial_end]
+    words = np.nonzero(in_new)[0]
+    # The trial is on the last words before the peak that both clips have.
+    trial, tried = np.empty(_TRIAL_WORDS, np.intp), 0
+    for word in words:
+        if in_old[word] and (word < 2 * _FRAMES_BEFORE or tried < _TRIAL_WORDS):
+            trial[tried % _TRIAL_WORDS] = word
+            tried += 1
+    trial = trial[:tried]
     if _envelope_peak(_sums(new, trial, old, in_old))[0] <= _TRIAL_Z * np.sqrt(_WORD * len(trial)):
         return 0.0, 0, 0
 
@@ -119,13 +123,15 @@ def _correlate(
     peak, lag = _envelope_peak(sums)
     z = peak / np.sqrt(_WORD * min(len(words), in_old.sum()))
 
-    # The stretch is the run of words that gains most over half of their mean agreement.
-    agreements, sign = np.zeros(len(words)), np.sign(sums[lag])
+    # The stretch is the run of words that gains most over a third of a good agreement.
+    agreements, sign = np.zeros(len(words)), 1 if sums[lag] > 0 else -1
+    total = squares = 0.0
     for n, word in enumerate(words):
         at = word - _REACH_WORDS + lag // _WORD
         if 0 <= at < len(old) - 1 and in_old[at] and in_old[at + 1]:
             agreements[n] = sign * _agreement(new[word], old[at], old[at + 1], lag % _WORD)
-    bar = (agreements**2).sum() / max(agreements.sum(), 1) / 3
+            total, squares = total + agreements[n], squares + agreements[n] ** 2
+    bar = squares / max(total, 1.0) / 3
     best, gain, start, first, last = 0.0, 0.0, 0, 0, 0
     for n in range(len(words)):
         if gain <= 0:
@@ -170,4 +176,7 @@ def _envelope_peak(sums: NDArray[np.int64]) -> tuple[float, int]:
         square = sums[lag] ** 2 + (sums[lag + 1] - sums[lag - 1]) ** 2 / 4
         if square > best:
             best, at = square, lag
-    return np.sqrt(best), at - 1 + int(np.abs(sums[at - 1 : at + 2]).argmax())
+    largest = at - 1
+    for lag in (at, at + 1):
+        largest = lag if abs(sums[lag]) > abs(sums[largest]) else largest
+    return np.sqrt(best), largest

@@ -16,7 +16,7 @@ A subject, which is a campaign or a notice, is in one of three states:
     open        a late query shows that it was only retries  none   Close, as informational
     open        it merges into an older finding              gone   Close, which names that one
     open        the window passes with no new member         gone   Close
-    open, held  the allow-list explains it                   gone   Close, if it was open
+    open, held  the allow-list or a prompt explains it       gone   Close, if it was open
     open, held  the history ends, or is to be erased         gone   Close, after a Create if held
 
 Two things always hold. Every Create is followed by one Close, because expiry spares the rows of a

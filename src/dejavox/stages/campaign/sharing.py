@@ -15,6 +15,8 @@ from dejavox_schemas.internal import QueryInfo
 
 # Frames: 6 s, of the 8 s that a match carries at most.
 _LONGER_THAN_A_PROMPT = 192
+# Keys that are within this share of a clip of each other are neighbours.
+_NEIGHBOUR_SHARE = 0.4
 
 
 class Sharing(Enum):
@@ -51,18 +53,15 @@ def judge(new: Side, old: Side, shared: Overlap, rules: Rules) -> Sharing:
     rest = shared_audio.remainder(new.clip, old.clip, shared, rules)
     sees_enough = _sees_enough(new, rest) or _sees_enough(old, rest)
     own_bands = _own_bands(rest)
-    if (
-        not sees_enough
-        and shared.agreement >= thresholds.CLEAN_AGREEMENT
-        and key_span < thresholds.PROMPT_SHARE
-    ):
-        # A clean copy would share its keys all along, so the unseen parts must be different.
-        own_bands = np.inf if _are_long(new.query, old.query) else own_bands
+    looks_clean = shared.agreement >= thresholds.CLEAN_AGREEMENT
+    if looks_clean and not sees_enough and _are_long(new.query, old.query):
+        # A clean copy would share its keys all along. If it does not, the unseen parts differ.
+        own_bands = np.inf if key_span < thresholds.PROMPT_SHARE else own_bands
     if own_bands < thresholds.OWN_SPEECH_BANDS / 4:
         return Sharing.RECORDING if shared.has_same_waveform and sees_enough else Sharing.COPY
 
     # A room's tail matches nothing, and can be a third of a reverberant copy.
-    tail_bands = (shared.agreement < thresholds.CLEAN_AGREEMENT) * new.clip.voiced_bands / 3
+    tail_bands = 0 if looks_clean else new.clip.voiced_bands / 3
     shortest = min(new.query.frame_count, old.query.frame_count)
     is_minor = max(rest.shared_frames / shortest, key_span) < thresholds.PROMPT_SHARE
     has_own_speech = own_bands >= max(thresholds.OWN_SPEECH_BANDS, tail_bands)
@@ -113,7 +112,7 @@ def _shared_key_span(a: QueryInfo, b: QueryInfo) -> float:
         return 0.0
     keys, others = _keys(a.anchor_keys), _keys(b.anchor_keys)
     common = np.flatnonzero(np.isin(keys, others))
-    has_neighbour = np.diff(common) <= 0.4 * len(keys)
+    has_neighbour = np.diff(common) <= _NEIGHBOUR_SHARE * len(keys)
     firsts, lasts = common[:-1][has_neighbour], common[1:][has_neighbour]
     return float(lasts[-1] - firsts[0] + 1) / len(keys) if len(firsts) else 0.0
 

@@ -1,29 +1,22 @@
 """Takes matches, one-shot results and ticks, and keeps campaigns and notices up to date."""
 
-from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
 from dejavox.rules import Rules
-from dejavox.stages import hashing
-from dejavox.stages.campaign import flag_rate, prompts, review
+from dejavox.stages.campaign import flag_rate, joining, prompts, review
 from dejavox.stages.campaign.allowed import Allowed, Entry
-from dejavox.stages.campaign.audio_uses import AudioUses
-from dejavox.stages.campaign.campaigns import Campaign
+from dejavox.stages.campaign.explanations import Explanations
 from dejavox.stages.campaign.findings import Findings
 from dejavox.stages.campaign.ledger import Ledger, Mark
 from dejavox.stages.campaign.notices import Notice, OneShotNotice, PromptNotice, UnscorableNotice
 from dejavox.stages.campaign.prompts import Prompt
 from dejavox.stages.campaign.sharing import Sharing
-from dejavox.stages.campaign.subject import Subject
 from dejavox.stages.campaign.tally import Tally
 from dejavox.stages.outputs import Output, Spared
 from dejavox.state.table import Table
 from dejavox_schemas.internal import Link, Match, Message, OneShotResult, QueryInfo, Tick
 from dejavox_schemas.public import Verdict
-
-# Comparing one finding with allowed audio takes milliseconds, so a tick does only a few.
-_REVIEWED_PER_TICK = 8
 
 _N = TypeVar("_N", bound=Notice)
 
@@ -36,10 +29,7 @@ class CampaignStage:
         self._table, self._rules, self._allow_list = table, rules, allow_list
         self._ledger = Ledger(table)
         self.findings = Findings(self._ledger, rules)
-        self._reviewed_against: tuple[Entry, ...] = ()
-        self._to_review: deque[int] = deque()
-        # A review that a crash cut short is not stored, so every start begins with one.
-        self._wants_review = True
+        self._explanations = Explanations(table, self._ledger, self.findings, rules)
 
     def process(self, message: Message, time_ms: int) -> list[Output]:
         match message:
@@ -105,47 +95,7 @@ class CampaignStage:
         return campaign_id is not None and campaign_id in self._ledger.open
 
     def _join(self, match: Match, time_ms: int, sharing: Sharing = Sharing.COPY) -> list[Output]:
-        """Put both queries in one campaign, merging any that they are in already."""
-        ledger, queries = self._ledger, (match.old, match.new)
-        repeats_audio = match.link in (Link.RETRY, Link.REPLAY)
-        found = ledger.campaigns_of(*queries, with_same_audio=repeats_audio)
-        new_id = hashing.number(match.old.query_hash, match.new.query_hash)
-        campaigns = found or [Campaign(id=new_id, tally=Tally.empty(match.old))]
-        campaign, outputs = self.findings.merge(campaigns, time_ms)
-        if not found:
-            ledger.save(campaign)
-
-        for query in queries:
-            attempts_campaign, is_member = ledger.membership(query)
-            if not is_member:
-                new_attempt = attempts_campaign is None
-                # Where audio is repeated, `_count_use` decides what is an attempt.
-                campaign.add(query, new_attempt=new_attempt and not repeats_audio)
-                campaign.one_shot_flagged |= ledger.has_mark(Mark.ONE_SHOT_FLAGGED, query)
-                ledger.add_member(campaign, query, new_attempt=new_attempt)
-            if repeats_audio:
-                self._count_use(campaign, query, match)
-        campaign.paired |= match.link is Link.PAIRED
-        campaign.same_recording |= sharing is Sharing.RECORDING and not repeats_audio
-        if match.new_signature:
-            ledger.save_example(campaign, *review.clips_of(match))
-        return outputs + self.findings.update(campaign, time_ms)
-
-    def _count_use(self, campaign: Campaign, query: QueryInfo, match: Match) -> None:
-        uses = self._ledger.audio_uses(query) or AudioUses(campaign.id)
-        before = uses.attempts()
-        uses.replay_matched |= match.link is Link.REPLAY
-        other = match.old if query is match.new else match.new
-        is_longer = len(query.block_hashes) > len(other.block_hashes)
-        too_late = uses.add(
-            query, extends_a_buffer=is_longer and query.audio_hash != other.audio_hash
-        )
-        after = uses.attempts()
-        # An earlier match with an altered copy may have counted the query under its attempt id.
-        before.ids.add(query.attempt_id)
-        after.ids.update(too_late)
-        campaign.recount(before, after)
-        self._ledger.save_audio_uses(query, uses)
+        return joining.join(match, sharing, self._ledger, self.findings, time_ms)
 
     def _note_prompts(
         self, match: Match, heard: list[Prompt], before: list[Prompt], time_ms: int
@@ -158,7 +108,8 @@ class CampaignStage:
             notice = self._notice(PromptNotice, prompt.id, match.old, match.new)
             notice.description = prompt.description
             if prompt.is_known:
-                self._wants_review |= not notice.uid
+                if not notice.uid:
+                    self._explanations.prompt_learnt()
                 self._ledger.save_example(notice, prompt.clip, prompt.clip)
                 outputs += self.findings.update(notice, time_ms)
             else:
@@ -185,37 +136,9 @@ class CampaignStage:
 
     def _on_tick(self, time_ms: int) -> list[Output]:
         """A tick's work is bounded. If some is left, the last output is another tick."""
-        outputs = self._close_explained(time_ms) + self.findings.tick(time_ms)
-        unfinished = self._to_review or self.findings.any_due(time_ms)
+        outputs = self._explanations.tick(self._allow_list(), time_ms) + self.findings.tick(time_ms)
+        unfinished = self._explanations.is_unfinished or self.findings.any_due(time_ms)
         return [*outputs, Tick()] if unfinished else outputs
-
-    def _close_explained(self, time_ms: int) -> list[Output]:
-        """Findings are reviewed only when the allow-list changes or a prompt is learnt."""
-        entries = self._allow_list()
-        if self._wants_review or entries != self._reviewed_against:
-            self._reviewed_against, self._wants_review = entries, False
-            self._to_review = deque([*self._ledger.held, *self._ledger.open])
-        outputs: list[Output] = []
-        for _ in range(min(len(self._to_review), _REVIEWED_PER_TICK)):
-            subject = self._ledger.subject(self._to_review.popleft())
-            if subject and (because := self._explanation(subject, time_ms)):
-                outputs += self.findings.close(subject, time_ms, because)
-        return outputs
-
-    def _explanation(self, subject: Subject, time_ms: int) -> str | None:
-        tally, allowed = subject.tally, self._allowed(subject.tally.tenant, time_ms)
-        senders = [(member.speaker, member.source) for member in tally.members]
-        entry = allowed.monitor(*senders) if tally.lists_every_sender else None
-        example = self._ledger.example(subject)
-        if example and not entry:
-            entry = review.explaining_entry(*example, allowed.audio, self._rules)
-        if entry:
-            return f"the allow-list entry {entry.name} explains it"
-        if example and isinstance(subject, Campaign) and not subject.was_only_rejected:
-            known = prompts.read(self._table, tally.tenant)
-            if prompt := review.explaining_prompt(*example, known, self._rules):
-                return f"it is closed because all that they share is {prompt.description}"
-        return None
 
     def _allowed(self, tenant: str, time_ms: int) -> Allowed:
         return Allowed.of(self._allow_list(), tenant, time_ms)
