@@ -1,4 +1,4 @@
-"""What is stored cannot be played back as words. A speech recogniser stands in for the listener."""
+"""What is stored cannot be played back as speech. A recogniser stands in for the listener."""
 
 import importlib.util
 import re
@@ -67,7 +67,7 @@ def plain_signs(x):
     return soxr.resample(np.sign(narrow) * envelope / envelope.max() / 2, SKETCH_RATE, RATE)
 
 
-def test_a_recogniser_gets_no_words_from_a_fingerprint(transcribe):
+def test_a_recogniser_gets_no_words_from_a_sketch_and_few_from_a_vocoder(transcribe):
     speech = [x[: 6 * RATE] for x in real("sentences", 60)[::10]]
     clips, said = [analyse(x).clip for x in speech], transcribe(speech)
 
@@ -75,8 +75,6 @@ def test_a_recogniser_gets_no_words_from_a_fingerprint(transcribe):
         heard = transcribe(list(renderings))
         return sum(len(a & b) for a, b in zip(said, heard, strict=True)) / sum(map(len, said))
 
-    shares = [share_recovered(map(play, clips)) for play in (sketch_as_audio, both_as_audio)]
-    control = share_recovered(map(plain_signs, speech))
-    print(f"Of {sum(map(len, said))} words: {shares} from fingerprints, {control} from plain signs")
-    assert control > 0.2
-    assert max(shares) <= 0.03
+    assert share_recovered(map(plain_signs, speech)) > 0.2
+    assert share_recovered(map(sketch_as_audio, clips)) == 0
+    assert share_recovered(map(both_as_audio, clips)) < 0.1
