@@ -66,7 +66,7 @@ class QueryInfo(Struct, frozen=True, array_like=True):
     anchor_keys: bytes = b""
     """For a clip longer than a posting holds, four bytes of each anchored key, in time order."""
     channel_keys: tuple[ChannelKeys, ...] = ()
-    """One for each channel, if two or more hold different speech."""
+    """If the channels differ, one for each party that speaks."""
 
     @property
     def order(self) -> tuple[int, int]:

@@ -203,6 +203,13 @@ def test_an_attack_under_babble_at_rotating_accounts_is_caught_by_its_rejections
     assert {alert.kind for alert in pages(run)} == {Kind.PROBING}
 
 
+def test_a_silent_caller_is_no_replay_of_the_prompt_on_the_other_channel(run, speech):
+    hiss = np.random.default_rng(0).normal(0, 1e-3, len(speech[0]))
+    for n, caller in enumerate((speech[1], hiss, speech[2])):
+        call = to_wav(np.stack([caller, speech[0]], axis=1))
+        assert run(fingerprint(call, speaker="a", call=f"call-{n}")) == "clear"
+
+
 def test_copies_of_a_whole_stereo_call_are_caught_at_rotating_accounts(run, speech):
     call = np.stack(speech[:2], axis=1)
     copies = (call + np.random.default_rng(n).normal(0, 0.001, call.shape) for n in range(3))

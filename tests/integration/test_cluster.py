@@ -169,7 +169,7 @@ def test_explain_reads_the_topics(both, cluster, tmp_path):
     grant = "kafka-acls.sh --allow-principal User:scram --operation Read --topic live.alerts"
     cluster.administer(grant)
     wait_for(lambda: cli("explain", uid, *as_analyst) == (0, f"{page}\n"), "the page")
-    assert page.read_text().count("<img") == 3
+    assert page.read_text().count("<img") == 4
     assert all(f"<bdi>{member}</bdi>" in page.read_text() for member in members(finding))
 
 

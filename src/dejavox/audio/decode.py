@@ -177,7 +177,8 @@ def _frames(container: InputContainer) -> Iterator[tuple[int, av.AudioFrame]]:
 
 def _pause_in_amr(stream: Stream) -> list[av.AudioFrame]:
     """FFmpeg cannot decode the packets that AMR sends in a pause. Each stands for 20 ms."""
-    rate = _AMR_RATES.get(stream.codec_context.codec.canonical_name)
+    decoder = stream.codec_context  # A stream in a codec that FFmpeg lacks has none.
+    rate = _AMR_RATES.get(decoder.codec.canonical_name) if decoder else None
     if rate is None:
         return []
     silence = np.zeros((1, rate // 50), np.float32)

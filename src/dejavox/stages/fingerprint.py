@@ -133,8 +133,8 @@ class Fingerprinter:
             anchor_keys = b"".join(filing.key[:4] for filing in anchored)
             if any(view is party for party in views.parties):
                 channel_keys.append(ChannelKeys(anchor_keys, self._loudest_hash(view)))
-        two_parties = tuple(channel_keys) if _are_different_speech(channel_keys) else ()
-        return _Filed(filings, bool(speech), anchor_keys, two_parties)
+        parties = channel_keys if _are_different_speech(channel_keys) else channel_keys[:1]
+        return _Filed(filings, bool(speech), anchor_keys, tuple(parties))
 
     def _hash_filings(self, tenant: str, analysis: Analysis) -> list[_Filing]:
         """Ad-LSH's, and then each anchor's in time order."""

@@ -39,7 +39,7 @@ def review(match: Match, prompts: list[Prompt], allowed_audio: list[Entry], rule
         # Being taken for a prompt must not make a recording safe to probe one account with.
         is_probe = (
             sharing.is_one_account(match.new, match.old)
-            and not (match.new.channel_keys or match.old.channel_keys)
+            and max(len(match.new.channel_keys), len(match.old.channel_keys)) < 2
             and _hold_no_speech(new, old)
         )
         return Review(Sharing.COPY if is_probe else Sharing.BACKGROUND, heard)

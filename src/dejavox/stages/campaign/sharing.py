@@ -92,11 +92,16 @@ def _are_long(*queries: QueryInfo) -> bool:
 
 
 def _only_one_channel_is_shared(a: QueryInfo, b: QueryInfo) -> bool:
-    """Whether both queries have two parties, and the other party differs between them."""
-    if not (a.channel_keys and b.channel_keys):
-        return False
+    """Whether the queries have two parties, and the other party differs between them.
+
+    It takes two keys to share a channel, because people who say one phrase may have one in common.
+    """
+    fewest, most = sorted((len(a.channel_keys), len(b.channel_keys)))
+    if fewest < 2:
+        # A caller who says nothing leaves only the prompt, which a machine plays unaltered.
+        return most >= 2 and _has_an_unaltered_channel(a, b)
     others = _keys(b"".join(channel.anchor_keys for channel in b.channel_keys))
-    return sum(bool(np.isin(_keys(c.anchor_keys), others).any()) for c in a.channel_keys) < 2
+    return sum(int(np.isin(_keys(c.anchor_keys), others).sum()) >= 2 for c in a.channel_keys) < 2
 
 
 def _has_an_unaltered_channel(a: QueryInfo, b: QueryInfo) -> bool:
