@@ -35,6 +35,10 @@ def transcribe():
     return words
 
 
+def is_faint(clip):
+    return np.frombuffer(clip.sketch, np.uint8, clip.frame_count) & sketch.FAINT > 0
+
+
 def sketch_as_audio(clip):
     """The signs, with the frames that are flagged as faint turned down."""
     flags = np.frombuffer(clip.sketch, np.uint8, clip.frame_count)
@@ -43,14 +47,14 @@ def sketch_as_audio(clip):
     )
     frames = np.zeros((clip.frame_count, sketch.SAMPLES_PER_FRAME))
     frames[flags >= sketch.HAS_SIGNS] = (signs - 0.5).reshape(-1, sketch.SAMPLES_PER_FRAME)
-    frames[clip.faint] /= 10
+    frames[is_faint(clip)] /= 10
     return soxr.resample(frames.ravel(), SKETCH_RATE, RATE) / 2
 
 
 def both_as_audio(clip):
     """A vocoder: the sketch and a little noise, shaped by the signature's loud and quiet bands."""
     source = sketch_as_audio(clip)
-    level = np.repeat(np.where(clip.faint, 0.1, 1), len(source) // clip.frame_count)
+    level = np.repeat(np.where(is_faint(clip), 0.1, 1), len(source) // clip.frame_count)
     source += 0.05 * level * np.random.default_rng(0).standard_normal(len(source))
     hz, _, spectra = scipy.signal.stft(source, RATE, nperseg=1024)
     signs = signature.unpack(clip.signature).reshape(-1, 4, 16).transpose(0, 2, 1).reshape(-1, 64)

@@ -21,11 +21,6 @@ class Clip(NamedTuple):
         return signature.frame_count(self.signature)
 
     @property
-    def faint(self) -> NDArray[np.bool_]:
-        """For each frame, whether it is as far under the whole clip's speech as an echo is."""
-        return (self._flags & sketch.FAINT).astype(bool)
-
-    @property
     def voiced(self) -> NDArray[np.bool_]:
         return ~(self._flags & sketch.UNVOICED).astype(bool)
 
