@@ -154,6 +154,8 @@ class Fingerprint(Struct, frozen=True):
     postings: list[Posting] = []
     reason: str | None = None
     one_shot: OneShotResult | None = None
+    dropped: tuple[str, ...] = ()
+    """The names of the query's fields that were dropped or cut."""
 
     @property
     def query(self) -> QueryInfo | None:

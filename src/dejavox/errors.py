@@ -11,8 +11,6 @@ class DejavoxError(Exception):
 class Rejected(ValueError):
     """One query is unreadable or over a limit. The message names the cause and quotes no audio."""
 
-    query_id: str | None = None
-
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:

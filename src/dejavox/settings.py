@@ -63,6 +63,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     filter: Annotated[
         dict[str, Scalar | list[Scalar]], _about("What a record must hold to be a query")
     ] = field(default_factory=dict)
+    decisions: Annotated[dict[str, bool], _about("More words for the verifier's decision")] = field(
+        default_factory=dict
+    )
     encoding: Annotated[
         Literal["pcm_s16le", "mulaw", "alaw", "gsm"] | None,
         _about("Of headerless audio whose record does not say"),

@@ -15,7 +15,6 @@ import orjson
 from faust.types import TP
 
 from dejavox.alerts import Formatter
-from dejavox.errors import Rejected
 from dejavox.ingest import records
 from dejavox.runtime import topology
 from dejavox.runtime.allowlist import AllowList
@@ -25,7 +24,7 @@ from dejavox.settings import Settings
 from dejavox.stages.fingerprint import Fingerprinter
 from dejavox.state.memory import MemoryStore
 from dejavox.state.rocks import RocksStore
-from dejavox_schemas.internal import Fingerprint, Position, Tick, unpack
+from dejavox_schemas.internal import Position, Tick, unpack
 from dejavox_streams.checkpoint import Checkpoint, Record
 
 START_MS = 1_800_000_000_000
@@ -42,11 +41,8 @@ _fingerprinter = Fingerprinter(Settings().rules, SECRET)
 def fingerprint_of(value):
     """Decoding is most of the cost, so every schedule shares it. Records must give their time."""
     position = Position(QUERIES)
-    try:
-        query = records.Reader(Settings()).read(records.Record(value, position, 2 * START_MS))
-    except Rejected as error:
-        return Fingerprint("junk", position, "rejected", reason=str(error))
-    return _fingerprinter(query, position, 2 * START_MS)
+    reading = records.Reader(Settings()).read(records.Record(value, position, 2 * START_MS))
+    return _fingerprinter.with_samples(reading, position, 2 * START_MS)[0]
 
 
 def _at(position, fingerprint):

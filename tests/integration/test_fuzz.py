@@ -76,8 +76,8 @@ def test_any_record(envelope, body, headers):
         body = orjson.dumps({"data": body} if envelope == "cloudevents" else body)
     record = Record(body, Position("t", 0, 0), NOW_MS, None, headers)
     with suppress(Rejected):
-        query = Reader(Settings(envelope=envelope)).read(record)
-        fingerprint = fingerprinter()(query, record.position, NOW_MS)
+        reading = Reader(Settings(envelope=envelope)).read(record)
+        fingerprint, _ = fingerprinter().with_samples(reading, record.position, NOW_MS)
         assert bool(fingerprint.reason) == (fingerprint.outcome != "scored")
         assert msgspec.msgpack.encode(fingerprint)
 

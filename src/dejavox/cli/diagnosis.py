@@ -48,9 +48,10 @@ def diagnose(records: Sequence[Record], settings: Settings) -> Iterator[Remark]:
     refused: list[tuple[Record, str]] = []
     for record in records:
         try:
-            if query := reader.read(record):
-                queries.append(query)
-                result = fingerprinter(query, record.position, record.received_ms)
+            if reading := reader.read(record):
+                query = reading.query
+                queries += [] if reading.refusal else [query]
+                result, _ = fingerprinter.with_samples(reading, record.position, record.received_ms)
                 if result.outcome == "rejected":
                     raise Rejected(result.reason)
                 samples = decode_query(query, settings.channel)

@@ -89,7 +89,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _decoded(records: list[Record], settings: Settings) -> list[Samples]:
-    queries = filter(None, map(Reader(settings).read, records))
+    queries = [reading.query for reading in map(Reader(settings).read, records) if reading]
     return [decode_query(query, settings.channel)[:QUERY_SAMPLES] for query in queries]
 
 

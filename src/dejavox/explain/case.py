@@ -69,9 +69,12 @@ def exhibits(alerts: list[Alert], records: Iterable[Record], settings: Settings)
 def _exhibit(
     member: Member, record: Record, reader: Reader, accounts: set[str], settings: Settings
 ) -> Exhibit:
-    query = reader.read(record)
-    if query is None:
+    reading = reader.read(record)
+    if reading is None:
         raise Rejected("the filter leaves the record out")
+    if reading.refusal:
+        raise Rejected(reading.refusal)
+    query = reading.query
     query_id = query.id or str(record.position)
     if member.id and member.id not in (query_id, short(query_id)):
         raise Rejected("another record is there now")

@@ -1,83 +1,172 @@
-"""A query's fields: reading loose values into a `Query`, and holding it to the limits."""
+"""Loose values become a `Query`. Only its audio can cost it its check: other fields are dropped."""
 
-from collections.abc import Mapping
+import math
+import re
+from collections.abc import Callable, Mapping
+from datetime import datetime
 from decimal import Decimal
-from typing import Any
-from uuid import UUID
+from numbers import Real
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import pybase64
 
 from dejavox import limits
 from dejavox.errors import Rejected
-from dejavox.ingest.times import parse_time
+from dejavox.ingest.text import bounded, exact_text, stand_in
+from dejavox.ingest.times import epoch_ms, parse_time
 from dejavox_schemas.public import Query
 
 FIELDS = Query.__struct_fields__
 NO_AUDIO = "record has no audio field, or it is empty"
+TOO_LARGE = f"record is larger than the limit of {limits.MAX_RECORD_BYTES // 2**20} MiB"
 
 _TEXT = ("id", "tenant", "speaker", "source", "call", "encoding")
-_DECISIONS = {"yes": True, "y": True, "accept": True, "accepted": True}
-_DECISIONS |= {"no": False, "n": False, "reject": False, "rejected": False}
-_UNKNOWN = {"", "n/a", "na", "nan", "none", "null"}
+_DECISIONS = {
+    **dict.fromkeys(("true", "1", "yes", "y", "accept", "accepted"), True),
+    **dict.fromkeys(("match", "matched", "pass", "passed"), True),
+    **dict.fromkeys(("false", "0", "no", "n", "reject", "rejected"), False),
+    **dict.fromkeys(("no_match", "nomatch", "mismatch", "fail", "failed"), False),
+}
+_ABSENT = {"", "n/a", "na", "nan", "none", "null"}
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
-def to_query(values: Mapping[str, Any]) -> Query:
-    """`values` has some of `FIELDS`. An empty value is the same as none."""
-    fields = {name: value for name, value in values.items() if value is not None and value != ""}
-    if "audio" not in fields:
-        raise Rejected(NO_AUDIO)
-    if isinstance(fields["audio"], str):
-        fields["audio"] = from_base64(fields["audio"])
-    for name in _TEXT:
-        if name in fields:
-            fields[name] = _as_text(name, fields[name])
-    for name in ("time", "score", "accepted"):
-        if isinstance(value := fields.get(name), str) and value.strip().lower() in _UNKNOWN:
-            del fields[name]
-    if isinstance(fields.get("time"), str):
-        fields["time"] = parse_time(fields["time"])
-    if isinstance(decision := fields.get("accepted"), str):
-        fields["accepted"] = _DECISIONS.get(decision.strip().lower(), decision.strip())
+class Reading(NamedTuple):
+    """What could be read of one query."""
+
+    query: Query
+    """Every field is absent, or is of its own type and within its limit."""
+    dropped: tuple[str, ...] = ()
+    """The names of the fields that were dropped or cut."""
+    refusal: str | None = None
+    """Why the audio cannot be used. The query still has its other fields."""
+
+
+def read_query(query: Query, decisions: Mapping[str, bool] | None = None) -> Reading:
+    """A query from the Python API, whose fields may hold anything."""
+    return read_values(msgspec.structs.asdict(query), decisions)
+
+
+def read_values(values: Mapping[str, Any], decisions: Mapping[str, bool] | None = None) -> Reading:
+    """`values` has some of `FIELDS`. `decisions` adds to the words that `accepted` knows."""
+    fields: dict[str, Any] = {}
+    dropped = []
+    for name in FIELDS:
+        if name == "audio" or (value := values.get(name)) is None:
+            continue
+        if name in _TEXT:
+            fields[name], is_whole = _text(name, value)
+        elif name == "accepted":
+            fields[name] = decision(value, decisions)
+            is_whole = fields[name] is not None or _is_absent(value)
+        else:
+            fields[name] = _converted(_CONVERTERS[name], value)
+            is_whole = fields[name] is not None or _is_absent(value)
+        if not is_whole:
+            dropped.append(name)
     try:
-        return msgspec.convert(fields, Query, strict=False)
-    except msgspec.ValidationError as error:
-        raise Rejected(f"record has a field of the wrong type: {error}") from None
+        return Reading(Query(_audio(values.get("audio")), **fields), tuple(dropped))
+    except Rejected as error:
+        return Reading(Query(b"", **fields), tuple(dropped), str(error))
 
 
-def check_fields(query: Query) -> None:
-    check_size(len(query.audio))
-    for name in _TEXT:
-        value = getattr(query, name) or ""
-        limit = limits.MAX_ID_CHARS if name == "id" else limits.MAX_FIELD_CHARS
-        if not isinstance(value, str):
-            raise Rejected(f"{name} must be text")
-        if len(value) > limit:
-            raise Rejected(f"{name} is longer than the limit of {limit} characters")
-        if not value.isascii() and value.encode(errors="replace").decode() != value:
-            raise Rejected(f"{name} is not valid Unicode")
+def decision(value: object, decisions: Mapping[str, bool] | None = None) -> bool | None:
+    """The verifier's decision, or None for a word that is in neither table."""
+    text = str(value) if isinstance(value, bool | np.bool_) else exact_text(value)
+    if text is None:
+        return None
+    word = _word(text)
+    for written, accepted in (decisions or {}).items():
+        if _word(written) == word:
+            return accepted
+    return _DECISIONS.get(word)
 
 
 def check_size(size: int) -> None:
     if size > limits.MAX_RECORD_BYTES:
-        raise Rejected(f"record is larger than the limit of {limits.MAX_RECORD_BYTES // 2**20} MiB")
-
-
-def _as_text(name: str, value: object) -> object:
-    if isinstance(value, float) and abs(value) >= 2**53:
-        raise Rejected(f"{name} is a number too long to be read exactly; send it as text")
-    if type(value) in (int, float):
-        return str(value).removesuffix(".0")
-    return str(value).strip() or None if isinstance(value, str | UUID | Decimal) else value
+        raise Rejected(TOO_LARGE)
 
 
 def from_base64(text: str) -> bytes:
     """Standard or URL-safe, padded or not, wrapped or not, bare or as a data: URL."""
-    if text.startswith("data:"):
+    if text.lstrip().startswith("data:"):
         text = text.partition("base64,")[2]
-    digits = text.encode(errors="replace").translate(_URL_SAFE, b" \t\r\n=")
+    digits = text.encode(errors="replace").translate(_URL_SAFE, b" \t\r\n")
+    # Padding in the middle ends a chunk that was encoded on its own.
+    chunks = (chunk for chunk in digits.split(b"=", 2 * limits.MAX_FRAMES) if chunk)
     try:
-        return pybase64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+        return b"".join(
+            pybase64.b64decode(chunk + b"=" * (-len(chunk) % 4), validate=True) for chunk in chunks
+        )
     except ValueError:
         raise Rejected("audio is not valid base64") from None
+
+
+def _audio(value: object) -> bytes:
+    if isinstance(value, str):
+        value = from_base64(value)
+    if isinstance(value, bytearray | memoryview):
+        value = bytes(value)
+    if value is None:
+        raise Rejected(NO_AUDIO)
+    if not isinstance(value, bytes):
+        raise Rejected(f"audio must be bytes or base64 text, and not {type(value).__name__}")
+    check_size(len(value))
+    return value
+
+
+def _text(name: str, value: object) -> tuple[str | None, bool]:
+    """The field's text, and whether that is all of its value."""
+    text = exact_text(value)
+    if text is None:
+        # With no tenant, the query would join the history of the queries that give none.
+        return stand_in(value) if name == "tenant" else None, False
+    kept = bounded(text, limits.MAX_ID_CHARS if name == "id" else limits.MAX_FIELD_CHARS)
+    return kept or None, kept == text
+
+
+def _word(text: str) -> str:
+    return re.sub(r"[ -]", "_", text.strip().lower())
+
+
+def _is_absent(value: object) -> bool:
+    return isinstance(value, str | bytes) and (exact_text(value) or "").lower() in _ABSENT
+
+
+def _converted(convert: Callable[[object], object], value: object) -> object:
+    try:
+        return None if _is_absent(value) else convert(value)
+    except (ValueError, OverflowError):
+        return None
+
+
+def _number(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, str | bytes | Real | Decimal):
+        raise ValueError("not a number")
+    if not math.isfinite(number := float(value)):
+        raise ValueError("not a finite number")
+    return number
+
+
+def _whole_number(value: object) -> int:
+    if not (number := _number(value)).is_integer() or abs(number) >= 2**53:
+        raise ValueError("not a whole number")
+    return int(number)
+
+
+def _time(value: object) -> datetime | float:
+    if isinstance(value, str | bytes):
+        value = parse_time(exact_text(value) or "")
+    time = value if isinstance(value, datetime) else _number(value)
+    epoch_ms(time)  # This raises if the time is out of range.
+    return time
+
+
+_CONVERTERS: dict[str, Callable[[object], object]] = {
+    "time": _time,
+    "score": _number,
+    "sample_rate": _whole_number,
+    "channels": _whole_number,
+}

@@ -13,7 +13,8 @@ from dejavox.audio import RATE
 from dejavox.audio.decode import decode_query
 from dejavox.errors import Rejected
 from dejavox.ingest.fields import NO_AUDIO
-from dejavox.ingest.records import Reader, Record, as_text, follow, steps_of
+from dejavox.ingest.records import Reader, Record, follow, steps_of
+from dejavox.ingest.text import as_text
 from dejavox.settings import CHOICES, Settings
 from dejavox_schemas.public import Query
 

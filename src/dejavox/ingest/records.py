@@ -10,10 +10,10 @@ import orjson
 
 from dejavox import limits
 from dejavox.errors import Rejected
-from dejavox.ingest.fields import FIELDS, check_size, from_base64, to_query
+from dejavox.ingest.fields import FIELDS, Reading, check_size, from_base64, read_values
+from dejavox.ingest.text import as_text
 from dejavox.settings import Settings
 from dejavox_schemas.internal import Position
-from dejavox_schemas.public import Query
 
 Parts = dict[str, Any]
 """What a path can start from: `body`, `key`, `header` and, for a CloudEvent, `ce`."""
@@ -37,7 +37,7 @@ class Record:
 
 class Reader:
     def __init__(self, settings: Settings) -> None:
-        self._envelope = settings.envelope
+        self._envelope, self._decisions = settings.envelope, settings.decisions
         self._paths = {name: steps_of(path) for name, path in settings.fields.items()}
         self._filter = [
             (
@@ -57,28 +57,28 @@ class Reader:
 
             self._parse = avro_parser(settings)
 
-    def read(self, record: Record) -> Query | None:
-        """None for a record that the filter leaves out. Raises `Rejected`."""
-        if record.refusal:
-            raise Rejected(record.refusal)
-        check_size(len(record.value))
+    def read(self, record: Record) -> Reading | None:
+        """None for a record that the filter leaves out. A schema registry's outage is raised."""
         if record.is_audio_file:
-            return Query(record.value, record.position.topic, **self._declared)
-        parts = self._outside(record)
+            values = {"audio": record.value, "id": record.position.topic, **self._declared}
+            reading = read_values(values)
+            return reading._replace(refusal=record.refusal or reading.refusal)
+        parts, refusal = self._outside(record), None
         # Other kinds of event may not even parse, so the body is opened as late as it can be.
         if not self._wanted(parts):
             return None
-        parts |= self._open(record, parts)
-        if not self._wanted(parts):
+        try:
+            check_size(len(record.value))
+            parts |= self._open(record, parts)
+        except Rejected as error:
+            parts["body"], refusal = None, str(error)
+        if not refusal and not self._wanted(parts):
             return None
         values = {name: self._value(name, parts) for name in FIELDS}
         for name, declared in self._declared.items():
             values[name] = values[name] or declared
-        try:
-            return to_query(values)
-        except Rejected as error:
-            error.query_id = None if values["id"] is None else as_text(values["id"])
-            raise
+        reading = read_values(values, self._decisions)
+        return reading._replace(refusal=record.refusal or refusal or reading.refusal)
 
     def parts(self, record: Record) -> Parts:
         """Everything that a path could name. Raises `Rejected`."""
@@ -129,7 +129,7 @@ class Reader:
         # A CloudEvent's own source is the service that sent it, and not the caller.
         if value is None and name != "source" and name not in self._paths:
             value = _child(parts.get("ce"), name)
-        return as_text(value) if isinstance(value, bytes) and name != "audio" else value
+        return value
 
 
 def _event_data(data: bytes, content_type: object) -> dict[str, Any] | bytes:
@@ -173,11 +173,3 @@ def _child(parent: Any, name: str) -> Any:
     if name in parent:
         return parent[name]
     return next((value for key, value in parent.items() if key.lower() == name.lower()), None)
-
-
-def as_text(value: Any) -> str:
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    if isinstance(value, dict | list):
-        return ""
-    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 
 from dejavox import limits
 from dejavox.audio import Samples
-from dejavox.errors import DejavoxError, Rejected
+from dejavox.errors import DejavoxError
 from dejavox.ingest.records import Reader, Record
 from dejavox.settings import Settings
 from dejavox_schemas.internal import Fingerprint
@@ -74,8 +74,8 @@ def name_of(record: Record) -> str:
     return record.position.topic if record.is_audio_file else str(record.position)
 
 
-def _rejected(record: Record, reason: str, query_id: str | None = None) -> Fingerprint:
-    query_id = (query_id or name_of(record))[: limits.MAX_ID_CHARS]
+def _rejected(record: Record, reason: str) -> Fingerprint:
+    query_id = name_of(record)[: limits.MAX_ID_CHARS]
     return Fingerprint(query_id, record.position, "rejected", reason=reason)
 
 
@@ -104,12 +104,10 @@ def _handler(
     def fingerprint(record: Record) -> tuple[Fingerprint, Samples | None]:
         signal.setitimer(signal.ITIMER_PROF, limits.MAX_CPU_SECONDS)  # Its signal is fatal.
         try:
-            query = reader.read(record)
-            if query is None:
+            reading = reader.read(record)
+            if reading is None:
                 return Fingerprint(name_of(record), record.position, "filtered"), None
-            return fingerprinter.with_samples(query, record.position, record.received_ms)
-        except Rejected as error:
-            return _rejected(record, str(error), error.query_id), None
+            return fingerprinter.with_samples(reading, record.position, record.received_ms)
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
 

@@ -15,6 +15,7 @@ import msgspec
 
 from dejavox.alerts import Formatter
 from dejavox.errors import DejavoxError
+from dejavox.ingest.fields import read_query
 from dejavox.ingest.files import now_ms
 from dejavox.rules import Profile
 from dejavox.runtime.embedded import Embedded
@@ -55,6 +56,7 @@ class Detector:
         options |= {"profile": profile, "window": window, "secret": secret, "state": state}
         settings = Settings.parse(options)
         self._on_alert, self._has_folder = on_alert, bool(settings.state)
+        self._decisions = settings.decisions
         # `on_alert` runs under the delivery lock alone, so it may use this detector.
         self._state_lock, self._model_lock = threading.Lock(), threading.Lock()
         self._delivery_lock = threading.Lock()
@@ -90,9 +92,11 @@ class Detector:
         If `on_alert` begins to fail, its exception is raised once, after the query has been
         recorded. Later calls return their verdicts, and offer the waiting alerts again.
         """
-        if not query.id:
-            query = msgspec.structs.replace(query, id=str(uuid.uuid4()))
-        fingerprint, samples = self._fingerprinter.with_samples(query, Position("api"), now_ms())
+        reading = read_query(query, self._decisions)
+        if not reading.query.id:
+            named = msgspec.structs.replace(reading.query, id=str(uuid.uuid4()))
+            reading = reading._replace(query=named)
+        fingerprint, samples = self._fingerprinter.with_samples(reading, Position("api"), now_ms())
         if self._one_shot:
             with self._model_lock:
                 (fingerprint,) = self._one_shot([(fingerprint, samples)])

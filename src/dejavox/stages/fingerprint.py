@@ -17,7 +17,7 @@ from dejavox.features.analysis import Analysis, analyse
 from dejavox.features.clip import concatenate
 from dejavox.features.fbank import HOP, fbank
 from dejavox.ingest import chunks
-from dejavox.ingest.fields import check_fields
+from dejavox.ingest.fields import Reading, read_query
 from dejavox.ingest.times import epoch_ms
 from dejavox.rules import Rules
 from dejavox.stages import hashing
@@ -56,20 +56,23 @@ class Fingerprinter:
 
     def __call__(self, query: Query, position: Position, received_ms: int) -> Fingerprint:
         """`received_ms` stands in for a missing time, and bounds one that is in the future."""
-        return self.with_samples(query, position, received_ms)[0]
+        return self.with_samples(read_query(query), position, received_ms)[0]
 
     def with_samples(
-        self, query: Query, position: Position, received_ms: int
+        self, reading: Reading, position: Position, received_ms: int
     ) -> tuple[Fingerprint, Samples | None]:
         """The fingerprint and, unless the query is rejected, its samples for the one-shot check."""
+        query, dropped, refusal = reading
         query_id = query.id or str(position)
+        time_ms = received_ms if query.time is None else min(epoch_ms(query.time), received_ms)
         try:
-            check_fields(query)
-            time_ms = received_ms if query.time is None else min(epoch_ms(query.time), received_ms)
+            if refusal:
+                raise Rejected(refusal)
             views = decode_views(query, self._rules.channel)
         except Rejected as error:
-            short_id = str(query_id)[: limits.MAX_ID_CHARS]
-            return Fingerprint(short_id, position, "rejected", reason=str(error)), None
+            return Fingerprint(
+                query_id, position, "rejected", [], str(error), dropped=dropped
+            ), None
 
         samples, frame_count = views.main, len(views.main) // HOP + 1
         tenant, speaker, call = query.tenant or "", query.speaker or "", query.call or ""
@@ -105,8 +108,11 @@ class Fingerprinter:
         postings = [Posting(f.key, f.kind, info, f.features, f.sketch) for f in by_key.values()]
         if not filed.has_speech:
             reason = chunks.REASON if chunks.is_chunk(samples) else _NO_SPEECH
-            return Fingerprint(query_id, position, "unscorable", postings, reason), samples
-        return Fingerprint(query_id, position, "scored", postings), samples
+            unscorable = Fingerprint(
+                query_id, position, "unscorable", postings, reason, dropped=dropped
+            )
+            return unscorable, samples
+        return Fingerprint(query_id, position, "scored", postings, dropped=dropped), samples
 
     def warm_up(self) -> None:
         """Run the compiled loops once, so that no query waits for the compiler."""

@@ -1,0 +1,69 @@
+"""Any value as bounded text, such that different values stay different."""
+
+import hashlib
+import re
+from decimal import Decimal
+from numbers import Integral, Real
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+_DIGEST_BYTES = 16
+_ENDS_IN_DIGEST = re.compile(rf"~#[0-9a-f]{{{2 * _DIGEST_BYTES}}}\Z")
+_DIGEST_CHARS = 2 + 2 * _DIGEST_BYTES
+
+
+def exact_text(value: object) -> str | None:
+    """Text or a number, without the spaces around it. A value of any other shape gives None."""
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape").strip()
+    if isinstance(value, str):
+        return str.strip(value)
+    if isinstance(value, UUID | Decimal):
+        return str(value)
+    if isinstance(value, bool):
+        return None
+    if isinstance(value, Integral):
+        return str(Decimal(int(value)))
+    # A larger float has lost digits, so two accounts could share it.
+    if isinstance(value, Real) and abs(value) < 2**53:
+        return str(float(value)).removesuffix(".0")
+    return None
+
+
+def bounded(text: str, limit: int) -> str:
+    """Text that is too long, or is not valid Unicode, becomes its start and a digest of the whole.
+
+    So does text that already ends in such a digest, which could otherwise pose as another value.
+    """
+    whole = text.encode(errors="surrogatepass")
+    start = text[: limit + 1].encode(errors="backslashreplace").decode()
+    if len(text) <= limit and start == text and not _ENDS_IN_DIGEST.search(text):
+        return text
+    return start[: limit - _DIGEST_CHARS] + _digest(whole, b"text")
+
+
+def stand_in(value: object) -> str:
+    """A name for a value that is not text. No text is given the same name."""
+    try:
+        whole = msgspec.json.encode(value, order="sorted", enc_hook=repr)
+    except (TypeError, ValueError, RecursionError):
+        try:
+            whole = ascii(value).encode()
+        except (ValueError, RecursionError):
+            whole = b""
+    return "unreadable" + _digest(whole, b"other")
+
+
+def as_text(value: Any) -> str:
+    """A value as a filter compares it, and as a hint quotes it."""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, dict | list):
+        return ""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _digest(whole: bytes, kind: bytes) -> str:
+    return "~#" + hashlib.blake2b(whole, digest_size=_DIGEST_BYTES, person=kind).hexdigest()
