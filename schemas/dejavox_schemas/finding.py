@@ -43,6 +43,7 @@ class Member(Struct, frozen=True, array_like=True):
     speaker: str
     source: str
     position: Position
+    call: str = ""
 
 
 class Finding(Struct, frozen=True):

@@ -70,6 +70,7 @@ class QueryData(_Object):
     topic: str
     offset: int
     partition: int | None = None
+    call: str | None = None
 
 
 class Evidence(_Object):
@@ -86,6 +87,7 @@ class Unmapped(_Object):
     sources: int
     first_account: str | None = None
     first_source: str | None = None
+    first_call: str | None = None
     merged_into: str | None = None
 
 

@@ -115,7 +115,9 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     # Alerts.
     format: Annotated[Literal["ocsf", "ecs", "cef"], _about("Of alerts")] = "ocsf"
-    pseudonymise: Annotated[bool, _about("Show accounts in alerts only as keyed hashes")] = False
+    pseudonymise: Annotated[
+        bool, _about("Show accounts, phone numbers and call ids only as keyed hashes")
+    ] = False
     heartbeat: Annotated[
         str | float | None, _about("Say this often, on the alerts topic, that detection runs")
     ] = None

@@ -14,11 +14,15 @@ SOURCES = ["203.0.113.9", "198.51.100.7:5060", "[2001:db8::1]:443", "+4420794600
 
 def member(n, **fields):
     usual = {"id": f"q-{n}", "speaker": f"account-{n}", "source": SOURCES[n % len(SOURCES)]}
+    usual["call"] = f"call-{n}"
     return Member(NOW_MS + n, **usual | fields, position=Position("voice.queries", n % 3, 100 + n))
 
 
 def finding(members=None, **fields):
-    members = members or [*map(member, range(4)), member(4, id=HOSTILE, speaker=HOSTILE)]
+    members = members or [
+        *map(member, range(4)),
+        member(4, id=HOSTILE, speaker=HOSTILE, call=HOSTILE),
+    ]
     usual = {
         "uid": "7c9e6679-7425-40de-944b-e07fc1f90ae7",
         "alert_id": "16fd2706-8baf-433b-82eb-8c7fada847da",

@@ -4,9 +4,11 @@ import jsonschema
 import orjson
 import pytest
 
+from dejavox import Detector, Query
 from dejavox.alerts import Formatter, pseudonym
 from dejavox.alerts.heartbeat import Heartbeat
 from dejavox.alerts.reading import read_alert
+from dejavox.audio.wav import to_wav
 from dejavox.cli.alerts import readable
 from dejavox.settings import Settings
 from dejavox_schemas.finding import Activity, Kind
@@ -14,6 +16,7 @@ from dejavox_schemas.internal import Tick
 from tests.integration.findings import NOW_MS, finding, line, member
 from tests.support import ROOT
 from tests.support.alerts import assert_valid_ocsf
+from tests.support.speech import probes, voice
 
 each_format = pytest.mark.parametrize("format", ["ocsf", "ecs", "cef"])
 
@@ -77,7 +80,10 @@ def test_only_addresses_go_in_ip_fields():
 @pytest.mark.parametrize("character", ["a", "\x01", "\U0001f600", "="])
 def test_the_longest_text_neither_passes_10_kb_nor_hides_the_members(format, character):
     text = character * 250
-    members = [member(n, id=text * 4, speaker=f"{n}{text}", source=f"{n}{text}") for n in range(20)]
+    members = [
+        member(n, id=text * 4, speaker=f"{n}{text}", source=f"{n}{text}", call=f"{n}{text}")
+        for n in range(20)
+    ]
     alert = line(finding(members, tenant=text), format)
     assert len(alert) < 10_000
     listed = [m.position for m in read_alert(alert).members]
@@ -91,6 +97,45 @@ def test_pseudonyms_are_steady_keyed_and_leave_no_account(format):
     assert read_alert(alert).accounts == [pseudonym(f"account-{n}", b"secret") for n in range(2)]
     other = Formatter(Settings(format=format, pseudonymise=True), b"other")(finding([member(0)]))
     assert read_alert(other).accounts[0] != read_alert(alert).accounts[0]
+
+
+@each_format
+def test_pseudonyms_cover_phone_numbers_and_calls_but_not_addresses(format):
+    alert = line(finding([member(1), member(3)]), format, pseudonymise=True).decode()
+    assert "2079460000" not in alert
+    assert "call-" not in alert
+    assert pseudonym("+442079460000", b"secret", "source") in alert
+    assert pseudonym("call-3", b"secret", "call") in alert
+    assert "198.51.100.7" in alert
+
+
+@each_format
+def test_a_finding_names_the_calls_of_its_queries(format):
+    alerts = []
+    with Detector(format=format, on_alert=alerts.append) as detector:
+        for n, x in enumerate(probes(voice(2), 3)):
+            detector.check(Query(to_wav(x), speaker="ann", call=f"call-{n}"))
+    assert set(re.findall(r"call-\d", alerts[-1])) == {"call-0", "call-1", "call-2"}
+
+
+def test_a_source_that_is_no_address_is_observed_as_an_endpoint_uid():
+    observables = orjson.loads(line(finding([member(3)])))["observables"]
+    assert {o["name"]: o["type_id"] for o in observables}["evidences.src_endpoint.uid"] == 48
+
+
+@pytest.mark.parametrize("field", ["speaker", "source", "call"])
+@pytest.mark.parametrize("character", ["a", "="])
+def test_cef_lists_fit_their_fields_and_keep_whole_values(field, character):
+    values = [f"{n:03}" + character * 250 for n in range(20)]
+    alert = line(finding([member(n, **{field: v}) for n, v in enumerate(values)]), "cef").decode()
+    key, limit = {"speaker": ("cs3", 4_000), "source": ("cs4", 4_000)}.get(
+        field, ("flexString1", 1_023)
+    )
+    written = re.search(rf" {key}=(\S*)", alert)[1]
+    listed = written.replace("\\=", "=").split(",")
+    assert len(written) <= limit
+    assert set(listed) <= set(values)
+    assert (listed[0], listed[-1]) == (values[0], values[-1])
 
 
 def test_the_heartbeat_counts_what_was_checked_since_the_last_one():

@@ -68,6 +68,7 @@ def test_opensearch_indexes_every_alert_and_answers_an_analyst(relayed):
         network = {"term": {"evidences.src_endpoint.ip": "203.0.113.0/24"}}
         assert found(network, {"range": {"severity_id": {"gte": 4}}}) == ["a", "b"]
         assert found({"term": {"evidences.user.uid": HOSTILE}}) == ["b"]
+        assert found({"term": {"evidences.data.call": "call-3"}}) == ["b"]
         assert "b" in found({"term": {"evidences.src_endpoint.uid": "+442079460000"}})
         assert found({"range": {"time": {"gte": NOW_MS, "lte": NOW_MS}}}) == ["a", "b", "c"]
         assert len(found({"term": {"finding_info.types": "test"}})) == 1

@@ -5,6 +5,7 @@ import hmac
 import msgspec
 
 from dejavox.alerts import cef, ecs, ocsf
+from dejavox.ingest.addresses import address
 from dejavox.settings import Settings
 from dejavox_schemas.finding import Finding, Member
 
@@ -25,10 +26,7 @@ class Formatter:
         """Long text is cut short only where it would crowd the members out."""
         members = finding.members
         if secret := self._secret:
-            members = [
-                msgspec.structs.replace(member, speaker=pseudonym(member.speaker, secret))
-                for member in members
-            ]
+            members = [_pseudonymised(member, secret) for member in members]
         line, listed = self._fit(finding, members)
         if listed < min(len(members), _FEWEST_MEMBERS):
             line, _ = self._fit(finding, [_shorten(member) for member in members])
@@ -46,7 +44,11 @@ class Formatter:
 
 def _shorten(member: Member) -> Member:
     return msgspec.structs.replace(
-        member, id=short(member.id), speaker=short(member.speaker), source=short(member.source)
+        member,
+        id=short(member.id),
+        speaker=short(member.speaker),
+        source=short(member.source),
+        call=short(member.call),
     )
 
 
@@ -54,5 +56,17 @@ def short(text: str) -> str:
     return text if len(text) <= _SHORT_CHARS else text[: _SHORT_CHARS - 1] + "…"
 
 
-def pseudonym(account: str, secret: bytes) -> str:
-    return account and hmac.digest(secret, b"account " + account.encode(), "sha256").hex()[:24]
+def _pseudonymised(member: Member, secret: bytes) -> Member:
+    """An IP address stays as it is, because a SIEM correlates and blocks by it."""
+    is_address = address(member.source)[0] is not None
+    return msgspec.structs.replace(
+        member,
+        speaker=pseudonym(member.speaker, secret),
+        source=member.source if is_address else pseudonym(member.source, secret, "source"),
+        call=pseudonym(member.call, secret, "call"),
+    )
+
+
+def pseudonym(text: str, secret: bytes, kind: str = "account") -> str:
+    """The kind is hashed too, so an account that is a phone number cannot be tied to a source."""
+    return text and hmac.digest(secret, f"{kind} {text}".encode(), "sha256").hex()[:24]

@@ -13,6 +13,8 @@ SEVERITY = {
     Severity.HIGH: 8,
     Severity.CRITICAL: 10,
 }
+# ArcSight cuts cs1 to cs6, and flexString1, at these lengths.
+_CUSTOM_CHARS, _FLEX_CHARS = 4_000, 1_023
 _ESCAPES = str.maketrans({"\\": "\\\\", "=": "\\=", "\r": "\\r", "\n": "\\n"})
 # CEF has no escape for these, and a syslog relay may cut a line at them.
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
@@ -23,6 +25,7 @@ def render(finding: Finding) -> bytes:
     members = finding.members
     accounts = terms.distinct(member.speaker for member in members)
     sources = terms.distinct(member.source for member in members)
+    calls = terms.distinct(member.call for member in members)
     addresses = terms.distinct(address(source)[0] for source in sources)
     fields: dict[str, object] = {
         "rt": finding.time_ms,
@@ -38,10 +41,11 @@ def render(finding: Finding) -> bytes:
     labelled = {
         "cs1": ("finding", finding.uid),
         "cs2": ("tenant", finding.tenant),
-        "cs3": ("accounts", ",".join(accounts)),
-        "cs4": ("sources", ",".join(sources)),
-        "cs5": ("members", ",".join(str(member.position) for member in members)),
+        "cs3": ("accounts", _joined(accounts, _CUSTOM_CHARS)),
+        "cs4": ("sources", _joined(sources, _CUSTOM_CHARS)),
+        "cs5": ("members", _joined([str(member.position) for member in members], _CUSTOM_CHARS)),
         "cs6": ("mergedInto", finding.merged_into or ""),
+        "flexString1": ("calls", _joined(calls, _FLEX_CHARS)),
         "cn1": ("accountCount", finding.accounts),
         "cn2": ("sourceCount", finding.sources),
     }
@@ -51,6 +55,14 @@ def render(finding: Finding) -> bytes:
     extension = " ".join(f"{key}={_escape(value)}" for key, value in fields.items() if value != "")
     header = (terms.PRODUCT, terms.PRODUCT, terms.VERSION, finding.kind, terms.TITLES[finding.kind])
     return f"CEF:0|{'|'.join(header)}|{SEVERITY[finding.severity]}|{extension}".encode()
+
+
+def _joined(values: list[str], limit: int) -> str:
+    """Whole values are left out of the middle of the list until it fits its field."""
+    values = list(values)
+    while len(_escape(",".join(values))) > limit:
+        del values[len(values) // 2]
+    return ",".join(values)
 
 
 def _escape(value: object) -> str:

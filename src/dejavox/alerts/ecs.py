@@ -50,6 +50,7 @@ def render(finding: Finding) -> bytes:
                     "time": _iso(member.time_ms),
                     "account": member.speaker,
                     "source": member.source,
+                    "call": member.call,
                     "topic": member.position.topic,
                     "partition": member.position.partition,
                     "offset": member.position.offset,

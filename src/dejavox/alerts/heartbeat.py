@@ -34,7 +34,9 @@ class Heartbeat:
 
 def trial_finding(now_ms: int) -> Finding:
     """At medium severity, so that it takes the same route through the SIEM as a real one."""
-    member = Member(now_ms, "test-query", "test-account", "192.0.2.1", Position("test", 0, 0))
+    member = Member(
+        now_ms, "test-query", "test-account", "192.0.2.1", Position("test", 0, 0), "test-call"
+    )
     reason = "This is a test of the route from Dejavox; nothing was attacked."
     return _finding(Kind.TEST, Severity.MEDIUM, uuid.uuid4(), reason, now_ms, 1, [member])
 

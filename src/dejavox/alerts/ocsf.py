@@ -7,7 +7,7 @@ from dejavox_schemas.finding import Activity, Finding, Member, Severity
 
 _BEHAVIOURAL = 2
 _STATUS_NEW, _STATUS_RESOLVED = 1, 4
-_OBSERVED_IP, _OBSERVED_USER, _OBSERVED_DEVICE = 2, 31, 47
+_OBSERVED_IP, _OBSERVED_USER, _OBSERVED_ENDPOINT = 2, 31, 48
 
 
 def render(finding: Finding) -> bytes:
@@ -57,6 +57,7 @@ def render(finding: Finding) -> bytes:
             sources=finding.sources,
             first_account=next((m.speaker for m in finding.members if m.speaker), None),
             first_source=next((m.source for m in finding.members if m.source), None),
+            first_call=next((m.call for m in finding.members if m.call), None),
             merged_into=finding.merged_into,
         ),
     )
@@ -77,6 +78,7 @@ def _evidence(member: Member) -> ocsf.Evidence:
             topic=member.position.topic,
             partition=member.position.partition,
             offset=member.position.offset,
+            call=member.call or None,
         ),
         user=ocsf.User(uid=member.speaker) if member.speaker else None,
         src_endpoint=endpoint if member.source else None,
@@ -88,7 +90,7 @@ def _observables(evidences: list[ocsf.Evidence]) -> list[ocsf.Observable]:
     seen = (
         ("evidences.user.uid", _OBSERVED_USER, [e.user.uid for e in evidences if e.user]),
         ("evidences.src_endpoint.ip", _OBSERVED_IP, [e.ip for e in endpoints]),
-        ("evidences.src_endpoint.uid", _OBSERVED_DEVICE, [e.uid for e in endpoints]),
+        ("evidences.src_endpoint.uid", _OBSERVED_ENDPOINT, [e.uid for e in endpoints]),
     )
     return [
         ocsf.Observable(name=name, type_id=type_id, value=value)

@@ -67,7 +67,7 @@ def _member(evidence: Evidence) -> Member:
     data, user, endpoint = evidence.data, evidence.user, evidence.src_endpoint
     source = (endpoint and (endpoint.ip or endpoint.uid)) or ""
     position = Position(data.topic, data.partition, data.offset)
-    return Member(data.time, data.id, user.uid if user else "", source, position)
+    return Member(data.time, data.id, user.uid if user else "", source, position, data.call or "")
 
 
 def _from_ecs(alert: dict[str, Any]) -> Alert:
@@ -88,6 +88,7 @@ def _from_ecs(alert: dict[str, Any]) -> Alert:
                 m["account"],
                 m["source"],
                 Position(m["topic"], m["partition"], m["offset"]),
+                m.get("call", ""),
             )
             for m in own["members"]
         ],

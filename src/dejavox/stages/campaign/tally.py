@@ -39,7 +39,14 @@ class Tally(Struct):
                 accounts=[hashing.number(query.speaker)] if query.speaker else [],
                 sources=[_source_hash(query.source)] if query.source else [],
                 members=[
-                    Member(query.time_ms, query.id, query.speaker, query.source, query.position)
+                    Member(
+                        query.time_ms,
+                        query.id,
+                        query.speaker,
+                        query.source,
+                        query.position,
+                        query.call,
+                    )
                 ],
             )
         )
