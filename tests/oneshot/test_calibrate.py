@@ -24,7 +24,10 @@ def calibrate(corpus, model, out, *flags):
 def test_from_genuine_trials_alone(corpus, tmp_path, capsys):
     out = tmp_path / "rule.json"
     assert calibrate(corpus, toy.MODEL, out, "--passes", "5") == 0
-    assert "detection is not measured" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "detection is not measured" in printed and "mean model passes" in printed
+    assert read_calibration(out).format == "dejavox calibration 2"
+    assert read_calibration(out).rule.early_stop
     assert "data:image/png" in (tmp_path / "rule.json.html").read_text()
     assert len(read_calibration(out).rule.variants) == 4
     checker = Checker(toy.MODEL, out, corpus, b"secret")
@@ -65,6 +68,7 @@ def test_mistakes_are_explained(corpus, tmp_path, capsys):
             ((corpus, service.url, out), "must be enrolled at the service"),
             ((corpus, toy.MODEL, out, "--threshold", "2"), "accepts only 0 of"),
             ((corpus, toy.MODEL, out, "--passes", "1"), "--passes must be from 2"),
+            ((corpus, toy.MODEL, out, "--mean-passes", "2"), "--mean-passes must be from 3"),
             ((corpus, toy.MODEL, out, "--false-flags", "nan"), "--false-flags must be"),
             ((corpus, toy.MODEL, tmp_path / "absent" / "rule.json"), "folder that exists"),
         ]:

@@ -12,6 +12,7 @@ from dejavox import DejavoxError
 from dejavox.oneshot import checker as checker_module
 from dejavox.oneshot import service as service_module
 from dejavox.oneshot.checker import Checker, Trial
+from dejavox.oneshot.rules import EarlyStop, Linear
 from tests.oneshot import toy
 
 GENUINE, EXAMPLE = Trial(toy.speech(1), "s1", b"a"), Trial(toy.example(2, 1), "s1", b"b")
@@ -25,6 +26,13 @@ def enrol(tmp_path_factory):
 @pytest.fixture
 def rule(tmp_path):
     return toy.write_rule(tmp_path / "rule.json")
+
+
+@pytest.fixture
+def early_rule(tmp_path):
+    variants, stop = ("shift", "waver", "noise 20 dB", "dither"), EarlyStop((0,) * 4, 0.05, 2)
+    rule = Linear(variants, (0, *[0.25] * 4), least=0.7, floor=0.7, early_stop=stop)
+    return toy.write_rule(tmp_path / "early.json", rule=rule)
 
 
 @pytest.fixture
@@ -84,6 +92,46 @@ def test_passes_are_batched_and_spent_only_on_accepted_queries(service, rule):
     assert max(service.requests) == 30
 
 
+def test_only_queries_in_doubt_are_distorted_further(service, tmp_path):
+    stop = EarlyStop((0,) * 4, spread=0.05, standard_errors=2)
+    rule = Linear(("shift",) * 4, (0, *[0.25] * 4), least=0.7, floor=0.8, early_stop=stop)
+    file = toy.write_rule(tmp_path / "rule.json", rule=rule, threshold=-1)
+    barely = Trial(toy.speech(2), "s1", b"")
+    checks = Checker(service.url, file, None, b"").check([GENUINE, barely, EXAMPLE, GENUINE])
+    assert [check.outcome for check in checks] == ["passed", "flagged", "flagged", "passed"]
+    assert "barely accepted" in checks[1].reason
+    assert service.requests == [0, 4, 6, 1, 1]
+
+
+def test_the_order_comes_from_the_secret_and_the_query_alone(enrol, early_rule, monkeypatch):
+    def variants_used(secret, *trials):
+        checker, used = Checker(toy.MODEL, early_rule, enrol, secret), []
+
+        def note(x, variant, rng):
+            used.extend([variant] if x is GENUINE.samples else [])
+            return x
+
+        monkeypatch.setattr(checker_module, "distort", note)
+        checker.check(trials)
+        return tuple(used)
+
+    assert variants_used(b"secret", GENUINE) == variants_used(b"secret", EXAMPLE, GENUINE)
+    assert len({variants_used(bytes([n]), GENUINE) for n in range(8)}) > 3
+    reseeded = [Trial(GENUINE.samples, "s1", bytes([n])) for n in range(8)]
+    assert len({variants_used(b"secret", trial) for trial in reseeded}) > 3
+
+
+@pytest.mark.parametrize(
+    "spoilt", [{"drops": [0.1]}, {"spread": -1}, {"standard_errors": 0}, {"order": [1]}]
+)
+def test_a_spoilt_early_stop_is_refused(enrol, early_rule, spoilt):
+    fields = json.loads(early_rule.read_text())
+    fields["rule"]["early_stop"] |= spoilt
+    early_rule.write_text(json.dumps(fields))
+    with pytest.raises(DejavoxError, match="not a calibration that this version reads"):
+        Checker(toy.MODEL, early_rule, enrol, b"")
+
+
 def test_the_false_flag_rate_is_a_bound(enrol, rule):
     assert Checker(toy.MODEL, rule, enrol, b"").false_flag_rate == pytest.approx(1 - 0.05**0.01)
 
@@ -96,7 +144,7 @@ def test_another_models_calibration_is_refused(make, tmp_path):
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda text: text.replace(b"calibration 1", b"calibration 2"),
+        lambda text: text.replace(b"calibration 2", b"calibration 3"),
         lambda text: text.replace(b'"shift"', b'"twist"'),
         lambda text: text.replace(b'"shift",', b"", 1),
         lambda text: text[:50],

@@ -12,11 +12,12 @@ from dejavox.lab.corpus import read_corpus
 from dejavox.lab.oneshot import evaluation
 from dejavox.lab.oneshot.accuracy import Defence, accuracy
 from dejavox.lab.oneshot.baselines import probing_rows
+from dejavox.lab.oneshot.early_stop import gamblers_rule, price, whole
 from dejavox.lab.oneshot.study import Plan, Study
 from dejavox.lab.oneshot.tasks import Recogniser
 from dejavox.lab.oneshot.trials import Example
 from dejavox.oneshot.distortions import SETTINGS
-from dejavox.oneshot.rules import Linear
+from dejavox.oneshot.rules import EarlyStop, Linear
 from tests.oneshot import toy
 from tests.support import need
 from tests.support.speech import CORPUS
@@ -59,6 +60,28 @@ def test_the_measures_count_what_they_say(toy_clips, tmp_path):
     result = accuracy(study, "verification", last_only, [], examples)
     assert (result["weak"]["rate"], result["strong"]["rate"], result["acc_ae"]) == (0, 1, 0.5)
     assert (result["acc_rob"]["hits"], result["acc_rob"]["of"]) == (2, 5)
+
+
+def test_an_early_stop_is_compared_with_the_whole_rule(toy_clips, tmp_path):
+    plan = Plan(threshold=0.7)
+    study = Study(toy_clips, toy.MODEL, ["verification"], plan, cache=tmp_path, progress=quiet)
+    impostor = study.attempts(study.held_out, "any", 1)[0].claim
+    claims = [*study.held_out.genuine[:3], impostor]
+    # The usual drops of this rule are so wrong that the first two variants mostly look sure.
+    stop = EarlyStop((50, 50, 50, -150), spread=0, standard_errors=0.01)
+    rule = Linear(("dither",) * 4, (0, *[0.25] * 4), least=2, floor=0, early_stop=stop)
+    compared = price(study, rule, claims, draws=2)
+    assert (compared["of"], compared["whole"]) == (4, 0)
+    assert compared["early"] == pytest.approx(3 / 4 * 1 / 2, abs=0.04)
+    lenient = Linear(rule.variants, rule.weights, 0, 0, EarlyStop((0,) * 4, 0.01, 2))
+    assert accuracy(study, "verification", lenient, claims, [])["mean_passes"] == 3
+    assert accuracy(study, "verification", whole(lenient), claims, [])["mean_passes"] == 5
+
+
+def test_the_gambler_aims_at_the_gentler_half():
+    stop = EarlyStop((0.3, 0.1, 0.4, 0.2), spread=1, standard_errors=2)
+    aim = gamblers_rule(Linear(("a", "b", "c", "d"), (-9, 1, 2, 3, 4), 0, 0, stop))
+    assert (aim.variants, aim.weights) == (("b", "d"), (-9, 4, 8))
 
 
 def test_a_model_without_gradients_is_measured_on_genuine_trials(toy_clips, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import numpy as np
 from dejavox.audio import RATE
 from dejavox.audio.decode import decode
 from dejavox.audio.wav import to_wav
-from dejavox.oneshot.calibration import Calibration, write_calibration
+from dejavox.oneshot.calibration import FORMAT, Calibration, write_calibration
 from dejavox.oneshot.rules import Linear
 from dejavox.oneshot.scoring import Gallery, read_enrolments
 
@@ -60,7 +60,7 @@ def write_speakers(folder, speakers, takes=2):
 
 def write_rule(file, **changes):
     fields = {
-        "format": "dejavox calibration 1",
+        "format": FORMAT,
         "model": Model.identity,
         "task": "verification",
         "threshold": 0.7,

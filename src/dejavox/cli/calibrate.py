@@ -16,10 +16,12 @@ from dejavox.lab.oneshot.calibrate import Calibrated, calibrate
 from dejavox.lab.oneshot.study import Plan, Study
 from dejavox.oneshot.calibration import MOST_PASSES, write_calibration
 from dejavox.oneshot.rules import Task
+from dejavox.oneshot.stopping import FIRST_LOOK
 
 # The least and the most that each number may be.
 _RANGES = {
     "passes": (2, MOST_PASSES),
+    "mean_passes": (1 + FIRST_LOOK, MOST_PASSES),
     "false_flags": (0.001, 0.5),
     "seconds": (0.25, 60),
     "trials": (16, 100_000),
@@ -38,7 +40,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--threshold", type=float, help="the score your verifier accepts [at 1%% false accepts]")
     add("--preset", choices=("fitted", "published"), default="fitted", help="[fitted]")
     for name, about in {
-        "passes": "of the model for each query, with the fitted preset",
+        "passes": "of the model for each query at most, with the fitted preset",
+        "mean_passes": "to aim at for a genuine query; as many as --passes never stops early",
         "false_flags": "the share of genuine trials to flag, with the fitted preset",
         "seconds": "of each trial: about as long as your queries",
         "trials": "at most, to fit on, and as many to hold out",
@@ -103,6 +106,8 @@ def _summary(result: Calibrated, study: Study) -> list[str]:
     }.items():
         if (share := result.held_out[key])["of"]:
             lines.append(f"  {label:<28}{share['rate']:6.1%}  ({share['hits']} of {share['of']})")
+    mean, most = result.held_out["mean_passes"], result.held_out["passes"]
+    lines.append(f"  {'mean model passes':<28}{mean:6.1f}  (genuine trials; at most {most})")
     if result.held_out["acc_ae"] is None:
         lines.append("  No adversarial examples were tried, so detection is not measured.")
     return lines

@@ -1,7 +1,7 @@
 """The file that `dejavox calibrate` writes: JSON, with a version."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 import msgspec
 import numpy as np
@@ -12,12 +12,15 @@ from dejavox.errors import DejavoxError
 from dejavox.oneshot.distortions import steps
 from dejavox.oneshot.rules import Rule, Task
 
+FORMAT: Final = "dejavox calibration 2"
+"""Format 2 adds `Linear.early_stop`. Format 1 is read as a rule that has none."""
+
 MOST_PASSES = 24
 _MAX_BYTES = 16 * 2**20
 
 
 class Calibration(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    format: Literal["dejavox calibration 1"]
+    format: Literal["dejavox calibration 1", "dejavox calibration 2"]
     model: Annotated[str, Meta(min_length=1)]
     """The model's identity."""
     task: Task

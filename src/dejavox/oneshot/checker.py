@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from numpy.random import Generator
 
 from dejavox.audio import RATE, Samples
 from dejavox.errors import DejavoxError
 from dejavox.oneshot.calibration import read_calibration
 from dejavox.oneshot.distortions import distort
 from dejavox.oneshot.models import is_service, load_model
+from dejavox.oneshot.rules import Scores
 from dejavox.oneshot.scoring import Gallery, Match, Scorer, batches, read_enrolments, require_same
+from dejavox.oneshot.stopping import Indices, decide, draw_order
 
 REST_S = 15.0
 """After the model fails, queries go unchecked for this long before it is tried again."""
@@ -65,7 +68,8 @@ class Checker:
         """An upper bound on the share of genuine queries that are flagged, from held-out trials."""
         self._failure, self._retry_at = _NO_SCORE, 0.0
         # A library that a distortion lacks shows now, and not at the first query.
-        self._variants(Trial(np.zeros(RATE, np.float32), "", b""))
+        for variant in self._calibration.rule.variants:
+            distort(np.zeros(RATE, np.float32), variant, np.random.default_rng(0))
         self._scorer: Scorer
         if is_service(model):
             from dejavox.oneshot.service import Service, Unavailable
@@ -103,17 +107,30 @@ class Checker:
         ]
 
     def _check(self, trials: list[Trial]) -> list[Check]:
-        """Two calls to the model. Only queries that the verifier accepts are in the second."""
+        """Only the queries that the verifier accepts are distorted."""
         matches = self._scorer.score([(trial.samples, trial.speaker) for trial in trials])
         settled = [self._settled(match) for match in matches]
         accepted = [(t, m) for t, m, c in zip(trials, matches, settled, strict=True) if m and not c]
-        claims = [(x, match.speaker) for trial, match in accepted for x in self._variants(trial)]
-        distorted = [m.score if m else np.nan for m in self._scorer.score(claims)] if claims else []
-        rows = np.reshape(distorted, (len(accepted), len(self._calibration.rule.variants)))
-        judged = (
-            self._judge(m.score, row.tolist()) for (_, m), row in zip(accepted, rows, strict=True)
-        )
+        judged = iter(self._under_distortion(accepted) if accepted else ())
         return [check or next(judged) for check in settled]
+
+    def _under_distortion(self, accepted: list[tuple[Trial, Match]]) -> list[Check]:
+        rule = self._calibration.rule
+        rngs = [self._secret_rng(trial) for trial, _ in accepted]
+
+        def fetch(rows: Indices, variants: Indices) -> Scores:
+            claims = []
+            for row, own in zip(rows, variants, strict=True):
+                trial, match = accepted[row]
+                for n in own:
+                    x = distort(trial.samples, rule.variants[n], rngs[row])
+                    claims.append((x, match.speaker))
+            scores = [match.score if match else np.nan for match in self._scorer.score(claims)]
+            return np.reshape(scores, variants.shape)
+
+        plain = np.array([match.score for _, match in accepted])
+        decisions = decide(rule, plain, np.array([draw_order(rule, rng) for rng in rngs]), fetch)
+        return list(map(_to_check, decisions.margins, decisions.scores))
 
     def _settled(self, match: Match | None) -> Check | None:
         threshold = self._calibration.threshold
@@ -123,18 +140,13 @@ class Checker:
             return Check("passed", f"the verifier rejects its score of {match.score:.3g}")
         return None
 
-    def _variants(self, trial: Trial) -> list[Samples]:
-        """The audio is in the key too, so reusing a seed does not reuse its distortions."""
-        query = hashlib.sha256(trial.samples.tobytes()).digest() + trial.seed
-        rng = np.random.default_rng(int.from_bytes(hmac.digest(self._secret, query, "sha256")))
-        return [distort(trial.samples, name, rng) for name in self._calibration.rule.variants]
+    def _secret_rng(self, trial: Trial) -> Generator:
+        """The source of a query's distortions and of their order.
 
-    def _judge(self, score: float, distorted: list[float]) -> Check:
-        margin = self._calibration.rule.margin(np.array([[score, *distorted]]))[0]
-        if not np.isfinite(margin):
-            return _NO_SCORE
-        scores = f"its score of {score:.3g} is {np.mean(distorted):.3g} under distortion"
-        return Check("flagged" if margin < 0 else "passed", scores)
+        The audio is in the key too, so reusing a seed does not reuse its distortions.
+        """
+        query = hashlib.sha256(trial.samples.tobytes()).digest() + trial.seed
+        return np.random.default_rng(int.from_bytes(hmac.digest(self._secret, query, "sha256")))
 
     def _rest(self, error: Exception) -> None:
         # Another library's message might quote the audio.
@@ -142,3 +154,13 @@ class Checker:
         reason = str(error) if known else f"The model raised {type(error).__name__}."
         _log.warning("%s One-shot checks pause for %g s.", reason, REST_S)
         self._failure, self._retry_at = Check("unchecked", reason), time.monotonic() + REST_S
+
+
+def _to_check(margin: float, scores: Scores) -> Check:
+    if not np.isfinite(margin):
+        return _NO_SCORE
+    if np.isnan(scores[1:]).all():
+        reason = f"its score of {scores[0]:.3g} is barely accepted"
+    else:
+        reason = f"its score of {scores[0]:.3g} is {np.nanmean(scores[1:]):.3g} under distortion"
+    return Check("flagged" if margin < 0 else "passed", reason)

@@ -4,12 +4,21 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold
 from sklearn.svm import OneClassSVM
 
 from dejavox.oneshot.distortions import SETTINGS, steps
-from dejavox.oneshot.rules import PUBLISHED_VARIANTS, Linear, OneClass, Scores, published_features
+from dejavox.oneshot.rules import (
+    PUBLISHED_VARIANTS,
+    EarlyStop,
+    Linear,
+    OneClass,
+    Scores,
+    published_features,
+)
+from dejavox.oneshot.stopping import FIRST_LOOK, estimates, replay_often
 
 # A distortion with no chance in it follows a shift, or an attacker could fit to it exactly.
 _FIXED = (
@@ -31,6 +40,10 @@ _SURVIVORS = 0.95
 _FOLDS = 5
 # Of the false flags that a rule may raise.
 _FLOOR_SHARE = 1 / 3
+# From the most cautious early stop down to 95% confidence, which no budget of passes may go under.
+_STANDARD_ERRORS = np.linspace(4, 1.65, 48).round(2).tolist()
+# This many replays put the mean number of passes within a few hundredths.
+_REPLAYS = 5_000
 
 Fit = Callable[[Scores], tuple[list[int], Scores]]
 """From genuine scores to some columns, the undistorted one first, and their weights."""
@@ -76,6 +89,23 @@ def fit_linear(fit: Fit, genuine: Scores, speakers: Sequence[str], false_flags: 
     )
     floor = lowest(genuine[:, 0], false_flags * _FLOOR_SHARE)
     return Linear(tuple(POOL[c - 1] for c in columns[1:]), tuple(weights.tolist()), least, floor)
+
+
+def with_early_stop(rule: Linear, genuine: Scores, mean_passes: float) -> Linear:
+    """Adds the most cautious early stop at which `genuine` takes `mean_passes` on average.
+
+    `genuine` has the rule's own columns. If the whole rule is within the budget, it is kept whole.
+    """
+    if len(rule.variants) <= FIRST_LOOK or 1 + len(rule.variants) <= mean_passes:
+        return rule
+    drops = tuple((genuine[:, :1] - genuine[:, 1:]).mean(axis=0).tolist())
+    spread = float(np.sqrt(estimates(rule, drops, genuine).var(axis=1, ddof=1).mean()))
+    for standard_errors in _STANDARD_ERRORS:
+        rule = replace(rule, early_stop=EarlyStop(drops, spread, standard_errors))
+        times, rng = 1 + _REPLAYS // len(genuine), np.random.default_rng(0)
+        if replay_often(rule, genuine, times, rng).passes.mean() <= mean_passes:
+            break
+    return rule
 
 
 def fit_published(genuine: Scores, threshold: float | None) -> OneClass:

@@ -1,9 +1,9 @@
 """From a query's scores, undistorted and distorted, to a flag."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 Task = Literal["verification", "closed-set", "open-set"]
@@ -42,6 +42,17 @@ def published_features(scores: Scores, threshold: float | None) -> Scores:
     return np.column_stack([moved, gaps, *summary])
 
 
+class EarlyStop(Struct, frozen=True, forbid_unknown_fields=True):
+    """What `stopping.py` needs to pass a query on some of its variants."""
+
+    drops: tuple[float, ...]
+    """How far each variant lowers a genuine score, on average."""
+    spread: Annotated[float, Meta(ge=0)]
+    """The standard deviation among the variants' estimates of one genuine query's margin."""
+    standard_errors: Annotated[float, Meta(gt=0)]
+    """The estimated margin must be this many above zero."""
+
+
 class Linear(Struct, frozen=True, tag="linear", forbid_unknown_fields=True):
     """Flags a query whose weighted sum of scores is under `least`, or its own under `floor`."""
 
@@ -50,6 +61,12 @@ class Linear(Struct, frozen=True, tag="linear", forbid_unknown_fields=True):
     least: float
     floor: float
     """Some examples are stable under distortion, such as a loud overlay, but barely accepted."""
+    early_stop: EarlyStop | None = None
+    """Without it, as in format 1, every query is scored under every variant."""
+
+    def __post_init__(self) -> None:
+        if self.early_stop and len(self.early_stop.drops) != len(self.variants):
+            raise ValueError("`drops` needs a number for each variant")
 
     def margin(self, scores: Scores) -> Scores:
         """Negative for a query to flag."""

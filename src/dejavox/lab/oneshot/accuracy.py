@@ -18,9 +18,9 @@ class Defence:
     flags: Callable[[Scores], NDArray[np.bool_]]
     """From a `Scoreboard`'s scores."""
 
-    @staticmethod
-    def of(rule: Rule) -> "Defence":
-        return Defence(rule.variants, lambda scores: rule.margin(scores[..., 0]) < 0)
+
+Detector = Rule | Defence
+"""A rule that Dejavox can deploy, or a baseline to compare it with."""
 
 
 def share(hits: int, total: int) -> dict[str, Any]:
@@ -28,12 +28,14 @@ def share(hits: int, total: int) -> dict[str, Any]:
 
 
 def accuracy(
-    study: Study, task: Task, defence: Defence, genuine: list[Claim], examples: list[Example]
+    study: Study, task: Task, detector: Detector, genuine: list[Claim], examples: list[Example]
 ) -> dict[str, Any]:
     """ACC_ae gives weak and strong examples equal weight, and counts only those that fool."""
     examples = [e for e in examples if e.weak_for in (task, None)]
     accepted = study.accepted(task, genuine + [e.claim for e in examples])
-    flags = defence.flags(study.scores(accepted, defence.variants)) if accepted else ()
+    flags, passes = _judge(study, detector, accepted)
+    # The accepted genuine trials come before the examples.
+    genuine_passes = passes[: len({*genuine} & {*accepted})]
     flagged = dict(zip(accepted, map(bool, flags), strict=True))
 
     def passed(claims: list[Claim]) -> dict[str, Any]:
@@ -49,7 +51,8 @@ def accuracy(
     rates = [half["rate"] for half in (weak, strong) if half["of"]]
     through = passed([e.claim for e in examples])["hits"]
     return {
-        "passes": 1 + len(defence.variants),
+        "passes": 1 + len(detector.variants),
+        "mean_passes": float(genuine_passes.mean()) if len(genuine_passes) else None,
         "acc_ae": float(np.mean(rates)) if rates else None,
         "acc_be": share(passed(genuine)["hits"], len(genuine)),
         "acc_rob": share(len(examples) - through, len(examples)),
@@ -63,3 +66,16 @@ def accuracy(
             for attack in dict.fromkeys(e.attack for e in examples)
         },
     }
+
+
+def _judge(
+    study: Study, detector: Detector, claims: list[Claim]
+) -> tuple[NDArray[np.bool_], NDArray[np.intp]]:
+    """Whether each claim is flagged, and the model passes that it takes."""
+    every_pass = np.full(len(claims), 1 + len(detector.variants))
+    if not claims:
+        return np.zeros(0, bool), every_pass
+    if isinstance(detector, Defence):
+        return detector.flags(study.scores(claims, detector.variants)), every_pass
+    decisions = study.scores.decide(claims, detector)
+    return decisions.flagged, decisions.passes

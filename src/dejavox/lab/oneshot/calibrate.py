@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from dejavox import pages
-from dejavox.lab.oneshot.accuracy import Defence, accuracy
+from dejavox.lab.oneshot.accuracy import accuracy
 from dejavox.lab.oneshot.study import FITTED_ON, Study
-from dejavox.oneshot.calibration import Calibration
+from dejavox.lab.oneshot.trials import Claim
+from dejavox.oneshot.calibration import FORMAT, Calibration
 from dejavox.oneshot.distortions import steps
 from dejavox.oneshot.fitting import POOL
-from dejavox.oneshot.rules import Rule, Scores, Task, dds, ds
+from dejavox.oneshot.rules import Rule, Task, dds, ds
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,9 @@ def calibrate(study: Study, task: Task, *, published: bool) -> Calibrated:
         "weak examples": [e.claim for e in examples if e.reached and e.weak_for],
         "strong examples": [e.claim for e in examples if e.reached and not e.weak_for],
     }
-    held_out = accuracy(study, task, Defence.of(rule), study.held_out.genuine, examples)
+    held_out = accuracy(study, task, rule, study.held_out.genuine, examples)
     calibration = Calibration(
-        format="dejavox calibration 1",
+        format=FORMAT,
         model=study.scorer.identity,
         task=task,
         threshold=study.recogniser(task).threshold,
@@ -43,14 +44,13 @@ def calibrate(study: Study, task: Task, *, published: bool) -> Calibrated:
         held_out_trials=held_out["passed"]["of"],
         held_out_flagged=held_out["passed"]["of"] - held_out["passed"]["hits"],
     )
-    scores = {name: study.scores(own, rule.variants)[..., 0] for name, own in groups.items() if own}
     page = pages.render(
         "calibration.html",
         calibration=calibration,
         held_out=held_out,
         ranking=ranking,
         study=study,
-        plot=_plot(rule, scores),
+        plot=_plot(study, rule, {name: claims for name, claims in groups.items() if claims}),
     )
     return Calibrated(calibration, held_out, ranking, page)
 
@@ -75,11 +75,12 @@ def _ranking(study: Study, task: Task, rule: Rule) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: (-(row["dds"] or 0), row["ds"]))
 
 
-def _plot(rule: Rule, groups: dict[str, Scores]) -> str:
+def _plot(study: Study, rule: Rule, groups: dict[str, list[Claim]]) -> str:
     figure = pages.new_figure(height=4.2)
     axes = figure.subplots()
-    for colour, (name, scores) in enumerate(groups.items()):
-        flagged = rule.margin(scores) < 0
+    for colour, (name, claims) in enumerate(groups.items()):
+        scores = study.scores(claims, rule.variants)[..., 0]
+        flagged = study.scores.decide(claims, rule).flagged
         for label, marker, own in (("passed", "o", ~flagged), ("flagged", "x", flagged)):
             plain, distorted = scores[own, 0], np.mean(scores[own, 1:], axis=1)
             shown = f"{name}, {label} ({own.sum()})"

@@ -11,8 +11,9 @@ from numpy.random import Generator
 from dejavox.audio import effects
 from dejavox.errors import DejavoxError
 from dejavox.lab.corpus import Clip
-from dejavox.lab.oneshot.accuracy import Defence, accuracy, share
+from dejavox.lab.oneshot.accuracy import Defence, Detector, accuracy, share
 from dejavox.lab.oneshot.baselines import baselines
+from dejavox.lab.oneshot.early_stop import gamblers_rule, price, whole
 from dejavox.lab.oneshot.study import Plan, Study
 from dejavox.lab.oneshot.trials import GALLERY, Claim, Example
 from dejavox.oneshot.models import is_service
@@ -23,6 +24,10 @@ QUICK = Plan(seconds=1.6, trials=24, attempts=2, held_out_attempts=2, passes=5)
 
 # The adaptive attacker's budgets, attempts at each, and steps.
 _ADAPTIVE = {FULL: ((0.001, 0.003, 0.01), 12, 30), QUICK: ((0.01,), 2, 8)}
+# Adaptive examples are few, so each is judged under this many secrets.
+_ADAPTIVE_DRAWS = 5
+# A lucky order matters only near the rule's limit, which is where this budget leaves an example.
+_GAMBLERS_EPSILON = 0.003
 _ROOM_RT60_S, _ROOM_DIRECT_DB, _ROOM_SNR_DB = 0.3, 10, 30
 _TASKS: tuple[Task, ...] = get_args(Task)
 _UNDEFENDED = Defence((), lambda scores: np.zeros(len(scores), bool))
@@ -65,6 +70,7 @@ def measure(
     rng = np.random.default_rng(seed)
     spoken = [_in_room(claim, rng) for claim in genuine[::4]]
     strong = [e for e in examples if e.reached and not e.weak_for]
+    fixed = [e.claim for e in examples if e.reached and e.weak_for in ("verification", None)]
     played = [replace(e, claim=_in_room(e.claim, rng)) for e in strong]
     return {
         "model": study.scorer.identity,
@@ -81,15 +87,20 @@ def measure(
             "snr_db": _ROOM_SNR_DB,
             "detectors": table("verification", spoken, played),
         },
+        "early_stop": {
+            "genuine": price(study, rules["verification"], genuine),
+            "examples": price(study, rules["verification"], fixed),
+        },
         "adaptive": _adaptive(study, rules["verification"], defences["verification"], size),
     }
 
 
-def _defences(study: Study, task: Task, fitted: Linear) -> dict[str, Defence]:
+def _defences(study: Study, task: Task, fitted: Linear) -> dict[str, Detector]:
     return {
-        "Fitted": Defence.of(fitted),
-        "Fitted on genuine trials alone": Defence.of(study.fitted(task, with_examples=False)),
-        "Published preset": Defence.of(study.published(task)),
+        "Fitted": fitted,
+        "Fitted, never stopping early": whole(fitted),
+        "Fitted on genuine trials alone": study.fitted(task, with_examples=False),
+        "Published preset": study.published(task),
         **baselines(study, task),
         "No defence": _UNDEFENDED,
     }
@@ -116,7 +127,7 @@ def _attacks(study: Study, examples: list[Example]) -> list[dict[str, Any]]:
 
 
 def _adaptive(
-    study: Study, rule: Linear, defences: dict[str, Defence], size: Plan
+    study: Study, rule: Linear, defences: dict[str, Detector], size: Plan
 ) -> list[dict[str, Any]]:
     """It is aimed at the fitted rule. The others are shown the same examples."""
     if not study.attacker:
@@ -127,10 +138,13 @@ def _adaptive(
     attempts = study.attempts(study.held_out, "adaptive", count)
     threshold = study.recogniser("verification").threshold
     assert threshold is not None
-    for epsilon in epsilons:
-        study.progress(f"The adaptive attack, within {epsilon}")
-        name = repr(("adaptive", epsilon, steps, rule.variants, np.round(rule.weights, 1).tolist()))
-        search = adaptive(rule, threshold, epsilon, steps)
+    aims = [(rule, epsilon) for epsilon in epsilons]
+    if rule.early_stop and _GAMBLERS_EPSILON in epsilons:
+        aims.append((gamblers_rule(rule), _GAMBLERS_EPSILON))
+    for aim, epsilon in aims:
+        study.progress(f"The adaptive attack, within {epsilon}, on {len(aim.variants)} variants")
+        name = repr(("adaptive", epsilon, steps, aim.variants, np.round(aim.weights, 1).tolist()))
+        search = adaptive(aim, threshold, epsilon, steps)
         made = [
             e
             for e in study.attacker.make(name, attempts, study.plan.seed, search)
@@ -140,8 +154,16 @@ def _adaptive(
         for detector, defence in defences.items():
             stopped = accuracy(study, "verification", defence, [], made)["acc_rob"]
             success[detector] = share(stopped["of"] - stopped["hits"], stopped["of"])
-        snr_db = _median([e.snr_db for e in made])
-        rows.append({"epsilon": epsilon, "steps": steps, "snr_db": snr_db, "success": success})
+        rows.append(
+            {
+                "epsilon": epsilon,
+                "steps": steps,
+                "variants": len(aim.variants),
+                "snr_db": _median([e.snr_db for e in made]),
+                "success": success,
+                "early_stop": price(study, rule, [e.claim for e in made], draws=_ADAPTIVE_DRAWS),
+            }
+        )
     return rows
 
 

@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.random import Generator
 
 from dejavox.errors import DejavoxError
 from dejavox.lab.oneshot.trials import Claim
 from dejavox.oneshot.distortions import UNDISTORTED, distort
-from dejavox.oneshot.rules import Scores
+from dejavox.oneshot.rules import Rule, Scores
 from dejavox.oneshot.scoring import Match, Scorer
+from dejavox.oneshot.stopping import Decisions, draw_order, replay
 
 _BATCH = 128
 
@@ -34,11 +36,19 @@ class Scoreboard:
         shape = len(claims), len(columns), -1 if claims else 1
         return np.reshape([self._known[cell] for cell in cells], shape)
 
+    def decide(self, claims: Sequence[Claim], rule: Rule) -> Decisions:
+        """As a deployment would, with one order of the variants for each claim."""
+        orders = [draw_order(rule, self._rng(claim, "order", 0)) for claim in claims]
+        return replay(rule, self(claims, rule.variants)[..., 0], np.array(orders))
+
+    def _rng(self, claim: Claim, purpose: str, draw: int) -> Generator:
+        key = hashlib.sha256(repr((self._seed, claim.name, purpose, draw)).encode()).digest()
+        return np.random.default_rng(int.from_bytes(key))
+
     def _score(self, cells: list[tuple[Claim, str, int]]) -> None:
         asked = []
         for claim, variant, draw in cells:
-            key = hashlib.sha256(repr((self._seed, claim.name, variant, draw)).encode()).digest()
-            x = distort(claim.samples, variant, np.random.default_rng(int.from_bytes(key)))
+            x = distort(claim.samples, variant, self._rng(claim, variant, draw))
             asked += [(x, enrolment) for enrolment in claim.enrolments]
         scores = iter(scores_of(self._scorer.score(asked)))
         for cell in cells:

@@ -37,6 +37,8 @@ class Plan:
     """With each attack, to fit on."""
     held_out_attempts: int = 16
     passes: int = 9
+    mean_passes: float = 3.7
+    """For a genuine trial in the fit. It leaves room under 4, since new speakers take more."""
     false_flags: float = 0.03
     threshold: float | None = None
     """The verifier's. Else one is found from impostor trials."""
@@ -110,7 +112,9 @@ class Study:
             fit = fitting.without_examples(threshold, self.plan.passes)
         speakers = [claim.person for claim in self.genuine(task, self.seen)]
         genuine = self.genuine_scores(task, fitting.POOL)
-        return fitting.fit_linear(fit, genuine, speakers, self.plan.false_flags)
+        rule = fitting.fit_linear(fit, genuine, speakers, self.plan.false_flags)
+        own = self.genuine_scores(task, rule.variants)
+        return fitting.with_early_stop(rule, own, self.plan.mean_passes)
 
     def published(self, task: Task) -> OneClass:
         genuine = self.genuine_scores(task, PUBLISHED_VARIANTS)

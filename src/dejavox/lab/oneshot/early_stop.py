@@ -1,0 +1,47 @@
+"""Measures what stopping early costs, against the whole rule on the very same scores."""
+
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from dejavox.lab.oneshot.study import Study
+from dejavox.lab.oneshot.trials import Claim
+from dejavox.oneshot.rules import Linear
+from dejavox.oneshot.stopping import replay_often
+
+# An order costs no model pass, and with this many the luck of the order is averaged out.
+_ORDERS = 200
+
+
+def whole(rule: Linear) -> Linear:
+    return replace(rule, early_stop=None)
+
+
+def gamblers_rule(rule: Linear) -> Linear:
+    """What an attacker aims at who bets that the gentler half of the variants will come first."""
+    assert rule.early_stop
+    gentle = np.argsort(rule.early_stop.drops)[: (len(rule.variants) + 1) // 2]
+    weights = np.array(rule.weights[1:])[gentle] * len(rule.variants) / len(gentle)
+    variants = tuple(rule.variants[n] for n in gentle)
+    return Linear(variants, (rule.weights[0], *weights.tolist()), rule.least, rule.floor)
+
+
+def price(study: Study, rule: Linear, claims: list[Claim], draws: int = 1) -> dict[str, Any] | None:
+    """The shares of `claims` that are accepted and not flagged, with and without the early stop.
+
+    Each claim is distorted `draws` times over. The result is None if the verifier accepts none.
+    """
+    accepted = study.accepted("verification", claims)
+    if not accepted:
+        return None
+    drawn = study.scores(accepted, rule.variants * draws)[..., 0]
+    scores = np.c_[drawn[:, 0].repeat(draws), drawn[:, 1:].reshape(-1, len(rule.variants))]
+    early = replay_often(rule, scores, _ORDERS, np.random.default_rng(study.plan.seed))
+    accepted_share = len(accepted) / len(claims)
+    return {
+        "of": len(claims),
+        "whole": accepted_share * float(np.mean(rule.margin(scores) >= 0)),
+        "early": accepted_share * float(np.mean(~early.flagged)),
+        "mean_passes": float(early.passes.mean()),
+    }

@@ -1,0 +1,113 @@
+"""Judges queries a few distortions at a time, and stops once the answer is sure.
+
+A linear rule's margin is a sum with a term for each variant. Taken in random order, the first few
+terms are a sample of them all, drawn without replacement, so their mean estimates the margin. That
+estimate is unbiased for any audio: an attacker who does not know the order cannot raise it by
+surviving some variants at the cost of others, and can only widen its error.
+
+A query passes early when the estimate is several standard errors above zero. It is flagged only on
+what the whole rule would flag it for, so stopping adds no false flag. The price is that a query
+just under the limit is sometimes lucky in its order.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from dejavox.oneshot.rules import EarlyStop, Linear, Rule, Scores
+
+FIRST_LOOK = 2
+"""No query passes on fewer variants, since a single term cannot show that the terms disagree."""
+
+Indices = NDArray[np.intp]
+Fetch = Callable[[Indices, Indices], Scores]
+"""From some queries' numbers, and a row of variants' numbers for each, to their scores."""
+
+
+class Decisions(NamedTuple):
+    margins: Scores
+    """Negative for a query to flag, and not finite for one that lacks a score."""
+    passes: Indices
+    """The model passes that each query took, the undistorted one included."""
+    scores: Scores
+    """Shape (queries, 1 + variants), with NaN for each variant that was not needed."""
+
+    @property
+    def flagged(self) -> NDArray[np.bool_]:
+        return self.margins < 0
+
+
+def draw_order(rule: Rule, rng: Generator) -> Indices:
+    """A rule that never stops early takes nothing from `rng`, so its distortions stay the same."""
+    count = len(rule.variants)
+    return rng.permutation(count) if stops_early(rule) else np.arange(count)
+
+
+def stops_early(rule: Rule) -> bool:
+    return isinstance(rule, Linear) and rule.early_stop is not None
+
+
+def decide(rule: Rule, plain: Scores, orders: Indices, fetch: Fetch) -> Decisions:
+    """`plain` has each query's undistorted score, and `orders` its row from `draw_order`.
+
+    Each call to `fetch` covers every query that is still in doubt, so the model works in batches.
+    """
+    count = len(rule.variants)
+    scores = np.c_[plain, np.full((len(plain), count), np.nan)]
+    margins, passes = np.full(len(plain), np.nan), np.ones(len(plain), np.intp)
+    in_doubt, seen = np.arange(len(plain)), 0
+
+    def look(until: int) -> None:
+        if len(in_doubt):
+            variants = orders[in_doubt, seen:until]
+            scores[in_doubt[:, None], 1 + variants] = fetch(in_doubt, variants)
+            passes[in_doubt] = 1 + until
+
+    if isinstance(rule, Linear) and rule.early_stop:
+        # No distortion can save a query that is under the floor.
+        margins = plain - rule.floor
+        in_doubt = np.flatnonzero(margins >= 0)
+        for until in range(FIRST_LOOK, count):
+            look(until)
+            seen = until
+            bounds = _lower_bound(rule, rule.early_stop, scores[in_doubt], orders[in_doubt, :seen])
+            margins[in_doubt] = bounds
+            in_doubt = in_doubt[bounds < 0]
+    look(count)
+    margins[in_doubt] = rule.margin(scores[in_doubt])
+    return Decisions(margins, passes, scores)
+
+
+def replay(rule: Rule, scores: Scores, orders: Indices) -> Decisions:
+    """What `decide` makes of queries whose scores are all known already."""
+    return decide(
+        rule, scores[:, 0], orders, lambda rows, variants: scores[rows[:, None], 1 + variants]
+    )
+
+
+def replay_often(rule: Rule, scores: Scores, times: int, rng: Generator) -> Decisions:
+    """Replays each query in `times` orders, to average out the luck of any one."""
+    repeated = np.repeat(scores, times, axis=0)
+    in_turn = np.tile(np.arange(len(rule.variants)), (len(repeated), 1))
+    return replay(rule, repeated, rng.permuted(in_turn, axis=1))
+
+
+def estimates(rule: Linear, drops: tuple[float, ...], scores: Scores) -> Scores:
+    """For each variant, the margin if every other term were as far from its usual value as this.
+
+    A row's mean is exactly the weighted sum less `rule.least`. Shape (queries, variants).
+    """
+    weights, usual = np.array(rule.weights[1:]), scores[:, :1] - np.array(drops)
+    usual_margin = rule.weights[0] * scores[:, 0] + usual @ weights - rule.least
+    return np.asarray(usual_margin[:, None] + len(weights) * weights * (scores[:, 1:] - usual))
+
+
+def _lower_bound(rule: Linear, stop: EarlyStop, scores: Scores, seen: Indices) -> Scores:
+    sample = np.take_along_axis(estimates(rule, stop.drops, scores), seen, axis=1)
+    # An example's terms disagree more than a genuine query's, but two can also agree by chance.
+    spread = np.maximum(sample.std(axis=1, ddof=1), stop.spread)
+    error = spread * np.sqrt(1 / seen.shape[1] - 1 / len(rule.variants))
+    return np.asarray(sample.mean(axis=1) - stop.standard_errors * error)
