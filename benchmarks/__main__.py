@@ -10,7 +10,7 @@ import orjson
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from benchmarks import algorithms, embedded, kafka, store
+from benchmarks import algorithms, embedded, kafka, oneshot, store
 
 _BENCHMARKS = {
     function.__name__: function
@@ -22,6 +22,7 @@ _BENCHMARKS = {
             embedded.scan_floods,
             embedded.formats,
             embedded.commands,
+            oneshot.scan_with_model,
         ),
         *(algorithms.paper, algorithms.dtw, store.full, store.campaign),
         *(kafka.worker, kafka.worker_floods, kafka.scaling, kafka.memory),

@@ -178,6 +178,11 @@ class TestOnnx:
             load_model(self.waveform(tmp_path / "m.onnx", batch, 7999)).identity != model.identity
         )
 
+    def test_it_keeps_to_the_thread_limit(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("OMP_NUM_THREADS", "3")
+        model = load_model(self.waveform(tmp_path / "m.onnx"))
+        assert model._session.get_session_options().intra_op_num_threads == 3
+
     def test_wespeaker_gets_kaldis_features(self, tmp_path):
         graph = """(float[N, T, 80] feats) => (float[N, 80] embs)
             { embs = ReduceMax<axes = [1], keepdims = 0>(feats) }"""

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
 from dejavox.ingest.records import Record
@@ -19,16 +20,21 @@ _MOST_CHILDREN = 8
 # A child takes a second to start, so another is added only after this much input.
 _BYTES_PER_CHILD = 16 * 2**20
 _BUSY_WAIT_S, _IDLE_WAIT_S = 0.002, 0.25
+# Files fill a batch for every child well within this time. A quiet pipe is waited for no longer.
+_SIZING_WAIT_S = 0.25
 
 
 class DecoderPool:
     def __init__(self, settings: Settings, secret: bytes, jobs: int | None = None) -> None:
         self._new_child = partial(DecoderProcess, settings, secret, one_shot=bool(settings.model))
         self._jobs = jobs or min(usable_cores(), _MOST_CHILDREN)
-        self._children = [self._new_child()]
+        self._children: list[DecoderProcess] = []
         self._idle: queue.SimpleQueue[DecoderProcess] = queue.SimpleQueue()
-        self._idle.put(self._children[0])
         self._threads = ThreadPoolExecutor(self._jobs)
+        self._thread_limit = ExitStack()
+        # A model's threads are fixed as it loads, so its children wait for a look at the input.
+        if not settings.model:
+            self._add_child()
 
     def __call__(
         self, records: Iterable[Record], on_idle: Callable[[], object] = lambda: None
@@ -37,15 +43,16 @@ class DecoderPool:
 
         While there is no input, `on_idle` is called a few times a second.
         """
-        waiting = _ReadAhead(records)
+        waiting = _ReadAhead(records, batches=1 if self._children else self._jobs)
+        if not self._children:
+            self._start_with_model(waiting)
         running: deque[Future[list[Fingerprint]]] = deque()
         read = 0
         while (batch := waiting.take(_BUSY_WAIT_S if running else _IDLE_WAIT_S)) is not None:
             if batch:
                 read += sum(len(record.value) for record in batch)
                 if len(self._children) < min(self._jobs, 1 + read // _BYTES_PER_CHILD):
-                    self._children.append(self._new_child())
-                    self._idle.put(self._children[-1])
+                    self._add_child()
                 running.append(self._threads.submit(self._fingerprint, batch))
             if not running:
                 on_idle()
@@ -59,6 +66,29 @@ class DecoderPool:
         self._threads.shutdown(cancel_futures=True)
         for child in self._children:
             child.close()
+        self._thread_limit.close()
+
+    def _add_child(self) -> None:
+        self._children.append(self._new_child())
+        self._idle.put(self._children[-1])
+
+    def _start_with_model(self, waiting: "_ReadAhead") -> None:
+        """Starts a child for each batch in sight, and divides the cores among the children.
+
+        They start together because a model takes seconds to load, and a child that came late would
+        hold up its first batch, and all output behind it, for that long.
+        """
+        from dejavox.oneshot.threads import child_threads
+
+        batches, ended = waiting.look_ahead(_SIZING_WAIT_S)
+        children = max(batches, 1)
+        if ended:
+            self._jobs = children
+        if self._jobs > 1:
+            # The limit lasts until `close`, so that it also binds a child that replaces a dead one.
+            self._thread_limit.enter_context(child_threads(max(usable_cores() // self._jobs, 1)))
+        for _ in range(children):
+            self._add_child()
 
     def _fingerprint(self, batch: list[Record]) -> list[Fingerprint]:
         child = self._idle.get()
@@ -69,37 +99,56 @@ class DecoderPool:
 
 
 class _ReadAhead:
-    """Reads one batch ahead in a thread, since reading may block for as long as it likes."""
+    """Reads some batches ahead in a thread, since reading may block for as long as it likes."""
 
-    def __init__(self, records: Iterable[Record]) -> None:
+    def __init__(self, records: Iterable[Record], batches: int) -> None:
         self._changed = threading.Condition()
-        self._batch: list[Record] = []
-        self._bytes = 0
+        self._most_batches = batches
+        self._batches: deque[list[Record]] = deque()
+        self._last_batch_bytes = 0
         self._ended = False
         self._error: Exception | None = None
         threading.Thread(target=self._read, args=(records,), daemon=True).start()
 
     def take(self, timeout_s: float) -> list[Record] | None:
-        """What has been read so far, which may be nothing, or None at the end."""
+        """The oldest batch, which may be short or empty, or None at the end."""
         with self._changed:
-            self._changed.wait_for(lambda: self._batch or self._ended, timeout_s)
-            batch, self._batch, self._bytes = self._batch, [], 0
+            self._changed.wait_for(lambda: self._batches or self._ended, timeout_s)
+            if not self._batches:
+                return None if self._ended else []
             self._changed.notify()
-            return None if self._ended and not batch else batch
+            return self._batches.popleft()
+
+    def look_ahead(self, timeout_s: float) -> tuple[int, bool]:
+        """How many batches wait once reading has to pause, and whether they are the whole input."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._ended or not self._has_room(), timeout_s)
+            return len(self._batches), self._ended
 
     def raise_any_error(self) -> None:
         if self._error:
             raise self._error
 
+    def _has_room(self) -> bool:
+        return len(self._batches) < self._most_batches or self._last_batch_is_open()
+
+    def _last_batch_is_open(self) -> bool:
+        return (
+            bool(self._batches)
+            and len(self._batches[-1]) < _BATCH_RECORDS
+            and self._last_batch_bytes < _BATCH_BYTES
+        )
+
     def _read(self, records: Iterable[Record]) -> None:
         try:
             for record in records:
                 with self._changed:
-                    self._changed.wait_for(
-                        lambda: len(self._batch) < _BATCH_RECORDS and self._bytes < _BATCH_BYTES
-                    )
-                    self._batch.append(record)
-                    self._bytes += len(record.value)
+                    self._changed.wait_for(self._has_room)
+                    if not self._last_batch_is_open():
+                        self._batches.append([])
+                        self._last_batch_bytes = 0
+                    self._batches[-1].append(record)
+                    self._last_batch_bytes += len(record.value)
                     self._changed.notify()
         except Exception as error:
             self._error = error

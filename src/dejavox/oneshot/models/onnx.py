@@ -13,6 +13,7 @@ from dejavox.audio.effects import tone
 from dejavox.errors import DejavoxError
 from dejavox.oneshot.models import features, weights
 from dejavox.oneshot.models.interface import Embeddings, in_batches
+from dejavox.oneshot.threads import thread_limit
 
 _LENGTHS = {"tensor(int64)": np.int64, "tensor(int32)": np.int32}
 _USUAL_BANDS = 80
@@ -24,6 +25,8 @@ class Onnx:
         file = weights.find(source, "*.onnx")
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
+        # ONNX Runtime ignores OMP_NUM_THREADS, and takes 0 to mean every core.
+        options.intra_op_num_threads = thread_limit() or 0
         # Idle threads would otherwise spin on the cores that detection needs.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
