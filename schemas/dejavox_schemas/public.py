@@ -24,7 +24,8 @@ class Query(Struct, frozen=True):
     score: Annotated[float | None, Meta(description="The verifier's score")] = None
     accepted: Annotated[bool | None, Meta(description="The verifier's decision")] = None
     encoding: Annotated[
-        str | None, Meta(description="Of headerless audio: pcm_s16le, mulaw, alaw or gsm")
+        str | None,
+        Meta(description="Of headerless audio: pcm_s16le, pcm_s16be, mulaw, alaw or gsm"),
     ] = None
     sample_rate: Annotated[int | None, Meta(description="Of headerless audio, in Hz")] = None
     channels: Annotated[int | None, Meta(description="Of headerless audio. By default, 1")] = None

@@ -10,10 +10,12 @@ MAX_CHANNELS = 8
 MAX_SAMPLES = 2**25
 # Each costs a kilobyte however short it is. The longest clip in Opus's shortest frames has 72,000.
 MAX_FRAMES = 100_000
+# Each change of rate or layout within a track needs a resampler of its own.
+MAX_CHANGES = 16
+# Whole files joined end to end. The longest clip in chunks of a quarter second has 720.
+MAX_FILES = 1_000
 # An id may be a file's path. The other text fields are repeated in every stored row.
 MAX_ID_CHARS = 1_024
 MAX_FIELD_CHARS = 256
-# orjson enforces this one.
-MAX_JSON_DEPTH = 1_024
 # CPU time for one query. The longest query that is allowed takes under two seconds.
 MAX_CPU_SECONDS = 20

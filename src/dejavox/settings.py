@@ -67,7 +67,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         default_factory=dict
     )
     encoding: Annotated[
-        Literal["pcm_s16le", "mulaw", "alaw", "gsm"] | None,
+        Literal["pcm_s16le", "pcm_s16be", "mulaw", "alaw", "gsm"] | None,
         _about("Of headerless audio whose record does not say"),
     ] = None
     sample_rate: Annotated[int | None, _about("Of headerless audio, in Hz")] = None
@@ -133,6 +133,8 @@ class Settings(Struct, frozen=True, kw_only=True):
         except msgspec.ValidationError as error:
             name = str(error).rpartition("`$.")[2].rstrip("`")
             hint = f" Use one of: {', '.join(CHOICES[name])}." if name in CHOICES else ""
+            if name.startswith("decisions"):
+                hint = " Give each word as true or false, such as GREEN = true."
             raise DejavoxError(
                 f"A setting is wrong: {str(error).replace('$.', '')}.{hint}"
             ) from None
@@ -198,9 +200,17 @@ def check_name(name: str, known: Sequence[str], what: str) -> None:
 def _tidy(name: str, value: object) -> object:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, str) and name in ("tls", "pseudonymise"):
-        return _SWITCHES.get(value.strip().lower(), value)
+    if name in ("tls", "pseudonymise"):
+        return _switch(value)
+    if isinstance(value, dict) and name == "decisions":
+        return {word: _switch(accepted) for word, accepted in value.items()}
+    if isinstance(value, str) and name == "encoding" and value.strip().lower() == "l16":
+        return "pcm_s16be"
     return value.strip().lower() if isinstance(value, str) and name in CHOICES else value
+
+
+def _switch(value: object) -> object:
+    return _SWITCHES.get(value.strip().lower(), value) if isinstance(value, str) else value
 
 
 def duration_ms(duration: str | float) -> int:

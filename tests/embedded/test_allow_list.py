@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -102,6 +103,51 @@ def test_a_bad_edit_leaves_the_list_in_force(tmp_path, caplog):
     assert {run(x, speaker="monitor", source="10.1.0.7") for x in probes(voice(2), 3)} == {"clear"}
 
 
+WRONG_AUDIO = {
+    "missing.wav": "cannot be read (No such file",
+    ".": "must be an ordinary file",
+    "pipe": "must be an ordinary file",
+    "loop": "cannot be read (Too many levels",
+    "greeting.wav/inside": "cannot be read (Not a directory",
+    "locked/a.wav": "cannot be read (Permission denied",
+    "a" * 300: "cannot be read (File name too long",
+    "a\\u0000b": "has a character that no path may hold",
+    "allow.toml": "cannot be used",
+}
+
+
+@pytest.mark.parametrize("audio", WRONG_AUDIO, ids=lambda audio: audio[:20])
+def test_an_audio_path_that_cannot_be_read_stops_nothing(tmp_path, caplog, monkeypatch, audio):
+    def stat(path, real=Path.stat, **options):
+        """The tests may run as root, to whom no folder is closed."""
+        if "locked" in path.parts:
+            raise PermissionError(13, "Permission denied")
+        return real(path, **options)
+
+    monkeypatch.setattr(Path, "stat", stat)
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "loop").symlink_to("loop")
+    run = Run(tmp_path, MONITOR)
+    run.edit(MONITOR + GREETING.replace("greeting.wav", audio))
+    assert {run(x, speaker="monitor", source="10.1.0.7") for x in probes(voice(2), 3)} == {"clear"}
+    (message,) = caplog.messages
+    assert "entry 2 ('greeting'): audio" in message
+    assert WRONG_AUDIO[audio] in message
+
+
+def test_the_list_is_read_again_when_its_missing_audio_arrives(tmp_path):
+    path = tmp_path / "allow.toml"
+    path.write_text("")
+    allowed = AllowList(str(path))
+    for edit in (path.unlink, path.mkdir, path.rmdir, lambda: path.write_text(GREETING)):
+        edit()
+        allowed.refresh()
+        assert allowed.entries == ()
+    (tmp_path / "greeting.wav").write_bytes(to_wav(PROMPT))
+    allowed.refresh()
+    assert [entry.name for entry in allowed.entries] == ["greeting"]
+
+
 def test_a_file_as_windows_saves_it(tmp_path):
     clean, saved = tmp_path / "a.toml", tmp_path / "b.toml"
     clean.write_text(MONITOR)
@@ -118,6 +164,13 @@ def test_a_file_as_windows_saves_it(tmp_path):
         (MONITOR.replace("2030-01-01", '"01/02/2030"'), "ambiguous"),
         (MONITOR.replace('source = "10.1.0.0/24"', ""), "both a speaker and a source"),
         (GREETING, "greeting.wav"),
+        (MONITOR.replace("uptime", "up time"), r"entry 1 \('up time'\): name must be 1 to 64"),
+        (MONITOR + MONITOR.replace('name = "uptime"', ""), "entry 2: name must be"),
+        (MONITOR.replace('"The synthetic check"', '""'), "'uptime'.*reason must be given"),
+        (MONITOR.replace('"monitor"', '["a", "b"]'), "'uptime'.*speaker must be one value"),
+        (MONITOR.replace("2030-01-01", "10:00:00"), "'uptime'.*expires must be a date"),
+        (MONITOR.replace("[[allow]]", "[allow]"), r"Begin each with \[\[allow\]\]"),
+        pytest.param("a = " + "[" * 5_000, "not valid TOML", id="deep"),
     ],
 )
 def test_a_wrong_entry_is_refused_with_its_cause(tmp_path, text, cause):

@@ -61,9 +61,12 @@ def _with_header(save):
     return lambda x: (save(x), {})
 
 
-def _headerless(encoding, subtype, rate, channels=1):
+def _headerless(encoding, subtype, rate, channels=1, **options):
     declared = {"encoding": encoding, "sample_rate": rate, "channels": channels}
-    return lambda x: (saved(np.stack([x] * channels, axis=1), "RAW", subtype, rate), declared)
+    return lambda x: (
+        saved(np.stack([x] * channels, axis=1), "RAW", subtype, rate, **options),
+        declared,
+    )
 
 
 _FILES = {
@@ -81,6 +84,13 @@ _FILES = {
     "wav of length 0xFFFFFFFF": lambda x: with_lengths(saved(x), 0xFFFFFFFF),
     "wav mu-law of length 0": lambda x: with_lengths(saved(x, subtype="ULAW", rate=8_000), 0),
     "rf64": lambda x: saved(x, "RF64"),
+    "wav big-endian": lambda x: saved(x, endian="BIG"),
+    "wav 64 bit": lambda x: muxed([x], "wav", "pcm_s64le"),
+    "w64": lambda x: saved(x, "W64"),
+    "aiff": lambda x: saved(x, "AIFF"),
+    "caf 44.1 kHz": lambda x: saved(x, "CAF", rate=44_100),
+    "caf ADPCM": lambda x: muxed([x], "caf", "adpcm_ima_qt"),
+    "au mu-law": lambda x: saved(x, "AU", "ULAW", 8_000),
     "flac": lambda x: saved(x, "FLAC"),
     "flac 24 bit 32 kHz": lambda x: saved(x, "FLAC", "PCM_24", 32_000),
     "mp3 22 kHz": lambda x: muxed([x], "mp3", "libmp3lame", 22_050),
@@ -99,6 +109,7 @@ _FILES = {
 FORMATS = {name: _with_header(save) for name, save in _FILES.items()} | {
     "headerless PCM": _headerless("pcm_s16le", "PCM_16", 16_000),
     "headerless PCM stereo 48 kHz": _headerless("pcm_s16le", "PCM_16", 48_000, 2),
+    "headerless L16": _headerless("L16", "PCM_16", 16_000, endian="BIG"),
     "headerless mu-law": _headerless("mulaw", "ULAW", 8_000),
     "headerless A-law": _headerless("alaw", "ALAW", 8_000),
     "headerless GSM": _headerless("gsm", "GSM610", 8_000),

@@ -14,6 +14,8 @@ class Registry:
 
     def __init__(self):
         self.schemas = {}
+        self.outage = None
+        """The status and body that a proxy answers with, in the registry's place."""
         registry = self
         credentials = base64.b64encode(f"{self.USER}:{self.PASSWORD}".encode()).decode()
 
@@ -25,9 +27,10 @@ class Registry:
                     status, body = 401, {"error_code": 40101, "message": "Unauthorized"}
                 elif schema is None:
                     status, body = 404, {"error_code": 40403, "message": "Schema not found"}
+                status, text = registry.outage or (status, orjson.dumps(body))
                 self.send_response(status)
                 self.end_headers()
-                self.wfile.write(orjson.dumps(body))
+                self.wfile.write(text)
 
             def log_message(self, *arguments):
                 pass

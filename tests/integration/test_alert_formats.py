@@ -52,6 +52,7 @@ def test_every_format_says_the_same(format, kind):
     assert alert.time.timestamp() == NOW_MS / 1000
     assert [m.position for m in alert.members] == [m.position for m in sent.members]
     assert alert.accounts[:4] == [f"account-{n}" for n in range(4)]
+    assert (alert.sources[0], alert.sources[3]) == ("203.0.113.9", "+442079460000")
 
 
 @each_format

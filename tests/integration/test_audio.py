@@ -147,11 +147,21 @@ def test_tags_that_are_not_utf8():
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, 1e38])
-def test_samples_that_are_not_numbers_are_refused(value):
-    x = X.copy()
-    x[1000] = value
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda x: saved(x, subtype="FLOAT"),
+        lambda x: saved(x, "AIFF", "DOUBLE"),
+        lambda x: muxed([x], "matroska", "pcm_f32le"),
+    ],
+)
+def test_a_few_samples_that_are_not_numbers_become_silence(save, value):
+    x, expected = X.copy(), X.copy()
+    x[1000::5000], expected[1000::5000] = value, 0
+    assert np.array_equal(decode(save(x)), expected)
+    x[::2] = value
     with pytest.raises(Rejected, match="not finite"):
-        decode(saved(x, subtype="FLOAT"))
+        decode(save(x))
 
 
 @pytest.mark.parametrize("subtype", ["PCM_16", "ULAW", "ALAW"])
@@ -184,13 +194,13 @@ def test_gsm_needs_no_declaration():
 def test_a_header_outranks_the_declared_encoding():
     files = [save(X) for save in FORMATS.values()]
     for audio in [AMR.read_bytes(), *(audio for audio, declared in files if not declared)]:
-        if not audio.startswith(b"\xff"):  # Bare MPEG frames begin as mu-law silence does.
-            declared = Query(audio, encoding="mulaw", sample_rate=8_000)
-            assert np.array_equal(decode_query(declared), decode(audio))
+        declared = Query(audio, encoding="mulaw", sample_rate=8_000)
+        assert np.array_equal(decode_query(declared), decode(audio))
 
 
-def test_a_false_header_does_not_hide_headerless_audio():
-    audio = b"RIFF" + saved(X, "RAW", "ULAW", 8_000)
+@pytest.mark.parametrize("start", [b"RIFF", b"ID3", b"\xff\xfb\x90", b"\xff\xf1\x7e"])
+def test_a_false_header_does_not_hide_headerless_audio(start):
+    audio = start + saved(X, "RAW", "ULAW", 8_000)
     assert likeness(decode_query(Query(audio, encoding="mulaw", sample_rate=8_000)), X) > 0.99
 
 

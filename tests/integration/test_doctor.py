@@ -15,7 +15,13 @@ from tests.integration.audio_files import saved
 from tests.support.speech import HOUR, T0, record, voice
 
 CLIPS = [voice(n, 1) for n in range(3)]
-SUBTYPES = {"pcm_s16le": "PCM_16", "mulaw": "ULAW", "alaw": "ALAW", "gsm": "GSM610"}
+SUBTYPES = {
+    "pcm_s16le": "PCM_16",
+    "pcm_s16be": "PCM_16",
+    "mulaw": "ULAW",
+    "alaw": "ALAW",
+    "gsm": "GSM610",
+}
 
 
 def remarks(values, level="FIX", headers=None, **settings):
@@ -66,9 +72,46 @@ def test_a_wrong_envelope(value, headers, envelope):
 @pytest.mark.parametrize("declared", SUBTYPES)
 @pytest.mark.parametrize("real", SUBTYPES)
 def test_a_wrong_encoding(real, declared):
-    values = [saved(x, "RAW", SUBTYPES[real], 8_000) for x in CLIPS]
+    endian = {"pcm_s16le": "LITTLE", "pcm_s16be": "BIG"}.get(real)
+    values = [saved(x, "RAW", SUBTYPES[real], 8_000, endian=endian) for x in CLIPS]
     said = remarks(values, envelope="raw", encoding=declared, sample_rate=8_000)
     assert said == "" if real == declared else said.endswith(f"when read as {real!r}.")
+
+
+@pytest.mark.parametrize("subtype", ["PCM_U8", "PCM_24", "PCM_32", "FLOAT"])
+def test_no_encoding_is_advised_for_samples_that_none_of_them_reads(subtype):
+    values = [saved(x, "RAW", subtype, 8_000) for x in CLIPS]
+    assert "read as" not in remarks(values, envelope="raw", encoding="pcm_s16le", sample_rate=8_000)
+
+
+def test_json_behind_a_registrys_prefix_is_not_taken_for_avro():
+    assert remarks([b"\0\0\0\0\7" + record(x) for x in CLIPS]) == ""
+    assert "avro" not in remarks([b"\0\0\0\0\7" + nested(x) for x in CLIPS])
+
+
+def test_dropped_fields_are_counted_by_name():
+    values = [record(x, accepted="GREEN", source={"db": "calls"}) for x in CLIPS[:2]]
+    notes = remarks([*values, record(CLIPS[2], score="high")], "note")
+    assert "source was dropped or cut in 2 of 3 records, such as queries:0:0" in notes
+    assert "score was dropped or cut in 1 of 3 records, such as queries:0:2" in notes
+    assert "If 'GREEN' stands for a decision, add it under [decisions]." in notes
+    assert remarks(values) == ""
+    assert "accepted was" not in remarks(values, "note", decisions={"green": True})
+
+
+def test_a_mapped_field_that_is_always_dropped_is_something_to_fix():
+    fields = {"audio": "media.wav", "speaker": "user"}
+    (said,) = remarks(map(nested, CLIPS), fields=fields).splitlines()
+    assert said.startswith("speaker was dropped or cut in 3 of 3 records")
+
+
+def test_scan_counts_dropped_fields_in_its_summary(tmp_path, capsys):
+    lines = [record(CLIPS[0], source="a" * 300, score=[1]), record(CLIPS[1], source=["a"])]
+    (tmp_path / "queries.jsonl").write_bytes(b"\n".join(lines))
+    assert main(["scan", "--jobs", "1", str(tmp_path / "queries.jsonl")]) == 0
+    summary = capsys.readouterr().err
+    assert "2 clear" in summary
+    assert "source in 2, score in 1" in summary
 
 
 @pytest.mark.parametrize("declared", [{}, {"encoding": "mulaw", "sample_rate": 8_000}])

@@ -68,14 +68,14 @@ REFUSED = {
     "audio has 4096 channels": lambda: record(
         bytes(9999), encoding="alaw", sample_rate=8000, channels=4096
     ),
-    "id is longer than the limit of 1024": lambda: record(X, "i" * 1025),
-    "speaker is longer than the limit of 256": lambda: record(X, speaker="s" * 257),
-    "JSON nests deeper than the limit of 1024": lambda: b'{"a":' + b"[" * 10**6,
-    "time is too long": lambda: record(X, time="May " * 10**5),
+    "nests too deeply": lambda: b'{"a":' + b"[" * 10**6,
 }
 ALLOWED = {
     "longest": lambda: record(np.tile(X, limits.MAX_SECONDS // 2)),
     "longest fields": lambda: record(voice(2), "i" * 1024, speaker="s" * 256),
+    "fields that are cut": lambda: record(voice(3), "i" * 1025, speaker="s" * 257),
+    "a time that is dropped": lambda: record(voice(4), time="May " * 10**5),
+    "a deep field": lambda: record(voice(5))[:-1] + b',"a":' + b"[" * 10**6 + b"]" * 10**6 + b"}",
 }
 
 

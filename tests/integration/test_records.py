@@ -16,19 +16,21 @@ from dejavox.runtime.decoder_process import DecoderProcess
 from dejavox.settings import Settings
 from dejavox_schemas.internal import Position
 from tests.integration.audio_files import saved
+from tests.integration.readings import AUDIO, TEXT, reading
 from tests.integration.registry import Registry
 from tests.support.speech import voice
 
-AUDIO = b"RIFF" + bytes(range(256)) + b"\xff\xfe\xfb"
-TEXT = base64.b64encode(AUDIO).decode()
 TEN = datetime(2026, 5, 14, 10, tzinfo=UTC)
 TEN_MS = 1_778_752_800_000
 
 
 def read(value, key=None, headers=None, **settings):
-    value = value if isinstance(value, bytes) else orjson.dumps(value)
-    record = Record(value, Position("queries", 0, 0), 0, key, headers or {})
-    return Reader(Settings.parse(settings)).read(record)
+    """The query of a record that loses nothing in being read."""
+    found = reading(value, key, headers, **settings)
+    if found and found.refusal:
+        raise Rejected(found.refusal)
+    assert not (found and found.dropped)
+    return found and found.query
 
 
 def test_each_field_from_the_body_the_key_or_a_header():
@@ -105,8 +107,16 @@ JSON = "application/json; charset=utf-8"
         ),
         (DATA, CE_HEADERS | {"Content-Type": JSON.encode()}),
         (AUDIO, CE_HEADERS | {"content-type": b"audio/wav", "ce_speaker": b"ann"}),
+        (EVENT | {"data": DATA}, CE_HEADERS | {"content-type": b"Application/CloudEvents+json"}),
     ],
-    ids=["structured", "structured audio", "structured base64 JSON", "binary", "binary audio"],
+    ids=[
+        "structured",
+        "structured audio",
+        "structured base64 JSON",
+        "binary",
+        "binary audio",
+        "structured with headers",
+    ],
 )
 def test_cloudevents(value, headers):
     query = read(value, headers=headers, envelope="cloudevents")
@@ -147,6 +157,7 @@ def test_bad_avro_is_the_fault_of_the_record(registry):
     for value, cause in [
         (b'{"audio": ""}', "does not begin with a schema registry's prefix"),
         (b"\0\0\0\0\x63" + good[5:], "a schema that the registry does not have"),
+        (b"\0\xff\0\0\1" + good[5:], "does not begin with a schema registry's prefix"),
         (good[:-9], "not valid Avro"),
     ]:
         with pytest.raises(Rejected, match=cause):
@@ -169,10 +180,40 @@ def test_a_registry_that_fails_costs_no_record(registry):
 
 
 @pytest.mark.parametrize(
+    "answer",
+    [
+        (404, b"<html>No such route</html>"),
+        (404, b'{"error_code": 404, "message": "HTTP 404 Not Found"}'),
+        (200, b"<html>Down for maintenance</html>"),
+        (200, b'{"status": "maintenance"}'),
+        (200, b""),
+    ],
+)
+def test_a_proxy_that_answers_for_the_registry_costs_no_record(registry, answer):
+    reader = Reader(Settings.parse(registry.settings | {"fields": {"audio": "media.wav"}}))
+    record = Record(registry.encode(REQUEST, VALUE), Position("queries", 0, 0), 0)
+    registry.outage = answer
+    with pytest.raises(DejavoxError, match="schema registry") as away:
+        reader.read(record)
+    assert away.value.retriable
+    registry.outage = None
+    assert reader.read(record).query.audio == AUDIO
+
+
+@pytest.mark.parametrize("schema_id", [7, 10, 0x7B7B])
+def test_json_behind_a_schema_registrys_prefix(schema_id):
+    assert read(b"\0" + schema_id.to_bytes(4) + orjson.dumps(DATA)) == Query(AUDIO, speaker="ann")
+
+
+@pytest.mark.parametrize(
     "text",
     [
         base64.urlsafe_b64encode(AUDIO).decode().rstrip("="),
         base64.encodebytes(AUDIO).decode().replace("\n", "\r\n"),
+        *(
+            "".join(base64.b64encode(AUDIO[at : at + n]).decode() for at in range(0, len(AUDIO), n))
+            for n in (20, 160)
+        ),
         f"data:audio/webm;codecs=opus;base64,{TEXT}",
     ],
 )
@@ -180,7 +221,7 @@ def test_base64_in_its_usual_forms(text):
     assert read({"audio": text}).audio == AUDIO
 
 
-@pytest.mark.parametrize("spelling", [True, 1, "1", "TRUE", "yes", "Accepted"])
+@pytest.mark.parametrize("spelling", [True, 1, "1", "TRUE", "yes", "Accepted", "MATCH", "pass"])
 def test_decisions(spelling):
     assert read({"audio": TEXT, "accepted": spelling}).accepted is True
 
@@ -197,10 +238,10 @@ def test_loose_values():
     [
         ({"audio": "not*base64"}, "not valid base64"),
         ({"wav": TEXT}, "no audio field"),
-        ({"audio": TEXT, "speaker": {"id": 1}}, r"wrong type.*speaker"),
-        ({"audio": TEXT, "score": "0,41"}, r"wrong type.*score"),
-        (b'{"audio": "AAAA", "speaker": 1234567890123456789012}', "speaker is a number too long"),
-        (b'{"audio": "AAAA", "speaker": "Zo\xeb"}', "UTF-8"),
+        ({"audio": ""}, "no audio field"),
+        ({"audio": [1, 2]}, "must be bytes or base64 text"),
+        ({"audio": AUDIO.hex()}, "hexadecimal"),
+        (orjson.dumps(orjson.dumps(DATA).decode()), "JSON encoded twice"),
         ([{"audio": TEXT}], "one whole record to a line"),
         (b"{", "one whole record to a line"),
     ],
@@ -252,7 +293,8 @@ def test_times_in_their_usual_spellings(time):
 )
 def test_a_doubtful_time_is_not_guessed(time, cause):
     with pytest.raises(Rejected, match=cause):
-        read({"audio": TEXT, "time": time})
+        epoch_ms(time)
+    assert reading({"audio": TEXT, "time": time}) == (Query(AUDIO), ("time",), None)
 
 
 LINES = [orjson.dumps({"id": name, "audio": TEXT}) for name in ("zoë\u2028x", "b")]
@@ -272,8 +314,8 @@ LINES = [orjson.dumps({"id": name, "audio": TEXT}) for name in ("zoë\u2028x", "
 @pytest.mark.parametrize("name", ["queries.JSONL", "export.txt"])
 def test_json_lines_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    queries = map(Reader(Settings()).read, Inputs([str(tmp_path / name)]))
-    assert list(queries) == [Query(AUDIO, "zoë\u2028x"), Query(AUDIO, "b")]
+    readings = map(Reader(Settings()).read, Inputs([str(tmp_path / name)]))
+    assert [each.query for each in readings] == [Query(AUDIO, "zoë\u2028x"), Query(AUDIO, "b")]
 
 
 @pytest.mark.parametrize("name", ["queries.jsonl", "export.txt"])
@@ -287,5 +329,12 @@ def test_a_sphere_file_named_wav_in_a_folder(tmp_path):
     (tmp_path / "SA1.WAV").write_bytes(saved(voice(0), "NIST"))
     (tmp_path / "SA1.TXT").write_text("0 46797 She had your dark suit")
     inputs = Inputs([str(tmp_path)])
-    (query,) = map(Reader(Settings()).read, inputs)
+    ((query, _, _),) = map(Reader(Settings()).read, inputs)
     assert (len(decode(query.audio)), inputs.skipped) == (32_000, 1)
+
+
+def test_a_folder_scan_takes_every_kind_of_audio_file(tmp_path):
+    kinds = {"aif": "AIFF", "aiff": "AIFF", "caf": "CAF", "au": "AU", "w64": "W64"}
+    for suffix, container in kinds.items():
+        (tmp_path / f"call.{suffix}").write_bytes(saved(voice(0), container))
+    assert [len(decode(record.value)) for record in Inputs([str(tmp_path)])] == [32_000] * 5

@@ -22,6 +22,9 @@ sample_rate = "media.rate"
 
 [filter]
 "event.type" = "verify"
+
+[decisions]
+GREEN = true
 """
 
 
@@ -68,6 +71,8 @@ def test_a_file_as_people_save_it(load, clean, saved):
         ('window = "a day"', "not a duration like"),
         ('[filter]\ntype = "verify"\nbroker = "a:1"', r"'broker' is a setting.*above \[filter\]"),
         ('[fields]\nid = "key"\nformat = "cef"', r"'format' is a setting.*above \[fields\]"),
+        ('[decisions]\nGREEN = "accept"', "true or false, such as GREEN = true"),
+        ("[decisions]\nGREEN = true\ntls = true", r"'tls' is a setting.*above \[decisions\]"),
         ("broker: a:9092", "not valid TOML.*line 1"),
         (CLEAN.encode("utf-16"), "Save it as UTF-8"),
         (CLEAN.encode("cp1252"), "Save it as UTF-8"),

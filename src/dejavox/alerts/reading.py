@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import orjson
 
-from dejavox.alerts import cef
+from dejavox.alerts import cef, terms
 from dejavox.ingest.times import epoch_ms
 from dejavox_schemas.finding import Member
 from dejavox_schemas.internal import Position
@@ -31,6 +31,7 @@ class Alert:
     members: list[Member]
     """From CEF, each has only its position."""
     merged_into: str | None
+    sources: list[str]
 
 
 def read_alert(line: bytes) -> Alert | None:
@@ -60,6 +61,7 @@ def _from_ocsf(alert: DetectionFinding) -> Alert:
         alert.count,
         [_member(evidence) for evidence in alert.evidences],
         alert.unmapped.merged_into,
+        terms.distinct(_member(evidence).source for evidence in alert.evidences),
     )
 
 
@@ -93,6 +95,7 @@ def _from_ecs(alert: dict[str, Any]) -> Alert:
             for m in own["members"]
         ],
         own["merged_into"],
+        terms.distinct(m["source"] for m in own["members"]),
     )
 
 
@@ -112,4 +115,5 @@ def _from_cef(line: str) -> Alert:
         int(fields["cnt"]),
         [Member(0, "", "", "", Position.parse(p)) for p in _CEF_POSITION.findall(positions)],
         fields.get("cs6"),
+        fields["cs4"].split(",") if "cs4" in fields else [],
     )

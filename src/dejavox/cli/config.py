@@ -19,7 +19,7 @@ ALERTS = ("format", "pseudonymise")
 
 _PREFIX = "DEJAVOX_"
 _NAMES = [*ABOUT, *(f"{name}_file" for name in SECRETS)]
-_TABLES = ("fields", "filter")
+_TABLES = ("fields", "filter", "decisions")
 _PATHS = ("state", "allow", "calibration", "enrol", "registry_ca", "tls_ca", "tls_cert", "tls_key")
 _ONNX = ("model", ".onnx")
 # Kubernetes sets these in every pod for a service whose name begins with "dejavox".

@@ -7,11 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
+from dejavox import limits
 from dejavox.audio import RATE, Samples
 from dejavox.audio.decode import decode_query
+from dejavox.cli.encoding_advice import better_encoding
 from dejavox.errors import Rejected
 from dejavox.ingest import chunks, hints
+from dejavox.ingest.fields import Reading
 from dejavox.ingest.records import Reader, Record
+from dejavox.ingest.text import as_text
 from dejavox.ingest.times import epoch_ms
 from dejavox.settings import Settings
 from dejavox.stages.fingerprint import Fingerprinter
@@ -25,6 +29,16 @@ _WITHOUT = {
     "source": "alerts will not say where queries came from",
     "accepted": "no finding can become critical",
 }
+_TEXT_RULE = f"It must be text or a number, of up to {limits.MAX_FIELD_CHARS} characters."
+_RULES = {
+    "id": f"It must be text or a number, of up to {limits.MAX_ID_CHARS:,} characters.",
+    "tenant": f"{_TEXT_RULE} Any other value has a history of its own.",
+    "time": "It must be an epoch number, or a date like 2026-05-04T10:00:00Z.",
+    "score": "It must be a finite number.",
+    "sample_rate": "It must be a whole number.",
+    "channels": "It must be a whole number.",
+}
+_WORDS_SHOWN = 5
 _REASONS_SHOWN = 3
 _ENCODINGS_TRIED = 10
 # The smallest mistake in a time zone is half an hour.
@@ -43,21 +57,18 @@ class _Heard:
 
 def diagnose(records: Sequence[Record], settings: Settings) -> Iterator[Remark]:
     reader, fingerprinter = Reader(settings), Fingerprinter(settings.rules, b"doctor")
-    queries: list[Query] = []
+    readings: list[tuple[Record, Reading]] = []
     heard: list[_Heard] = []
     refused: list[tuple[Record, str]] = []
     for record in records:
-        try:
-            if reading := reader.read(record):
-                query = reading.query
-                queries += [] if reading.refusal else [query]
-                result, _ = fingerprinter.with_samples(reading, record.position, record.received_ms)
-                if result.outcome == "rejected":
-                    raise Rejected(result.reason)
-                samples = decode_query(query, settings.channel)
-                heard.append(_Heard(record, query, samples, result.outcome == "scored"))
-        except Rejected as error:
-            refused.append((record, str(error)))
+        if (reading := reader.read(record)) is None:
+            continue
+        readings.append((record, reading))
+        result, samples = fingerprinter.with_samples(reading, record.position, record.received_ms)
+        if samples is None:
+            refused.append((record, result.reason or ""))
+        else:
+            heard.append(_Heard(record, reading.query, samples, result.outcome == "scored"))
 
     filtered = len(records) - len(heard) - len(refused)
     yield (
@@ -74,13 +85,15 @@ def diagnose(records: Sequence[Record], settings: Settings) -> Iterator[Remark]:
             record = next(record for record, cause in refused if cause == reason)
             hint = hints.record_hint(record, reason, reader, settings)
             yield level, f"{count} rejected, such as {record.position}: {reason}. {hint}".strip()
-    declared = [h.query for h in heard if h.query.encoding][:_ENCODINGS_TRIED]
-    better = [hints.better_encoding(query) for query in declared]
-    if _most([bool(encoding) for encoding in better]):
+    yield from _dropped(readings, reader, settings)
+    queries = [reading.query for _, reading in readings if not reading.refusal]
+    declared = [query for query in queries if query.encoding][:_ENCODINGS_TRIED]
+    better = [better_encoding(query) for query in declared]
+    if better and (best := statistics.mode(better)) and _most([e == best for e in better]):
         yield (
             "FIX",
             f"The declared encoding, {declared[0].encoding!r}, looks wrong: the audio is far more "
-            f"like speech when read as {statistics.mode(filter(None, better))!r}.",
+            f"like speech when read as {best!r}.",
         )
     elif _most([chunks.is_chunk(h.samples) for h in heard]) or (
         not heard and _most([len(query.audio) <= _CHUNK_BYTES for query in queries])
@@ -88,8 +101,31 @@ def diagnose(records: Sequence[Record], settings: Settings) -> Iterator[Remark]:
         yield "FIX", chunks.ADVICE
     elif heard:
         yield from _audio(heard)
-        yield from _fields(heard, reader, settings)
+        yield from _fields(
+            heard, {name for _, r in readings for name in r.dropped}, reader, settings
+        )
         yield from _clock(heard)
+
+
+def _dropped(
+    readings: list[tuple[Record, Reading]], reader: Reader, settings: Settings
+) -> Iterator[Remark]:
+    for name, count in Counter(name for _, r in readings for name in r.dropped).most_common():
+        records = [record for record, reading in readings if name in reading.dropped]
+        rule = _RULES.get(name, _TEXT_RULE)
+        if name == "accepted":
+            words = sorted({as_text(reader.values(record)[name])[:40] for record in records} - {""})
+            rule = "It must be a boolean or a known word."
+            if words:
+                shown = ", ".join(map(repr, words[:_WORDS_SHOWN]))
+                rule = f"If {shown} stands for a decision, add it under [decisions]."
+        # A field that the settings ask for, and that never can be read, is mapped wrongly.
+        never_read = all(getattr(reading.query, name) is None for _, reading in readings)
+        yield (
+            "FIX" if name in settings.fields and never_read else "note",
+            f"{name} was dropped or cut in {count} of {len(readings)} records, such as "
+            f"{records[0].position}. {rule}",
+        )
 
 
 def _audio(heard: list[_Heard]) -> Iterator[Remark]:
@@ -103,7 +139,9 @@ def _audio(heard: list[_Heard]) -> Iterator[Remark]:
         yield "ok", f"{speech} clips hold speech. The median clip lasts {seconds:.1f} s.{rate}"
 
 
-def _fields(heard: list[_Heard], reader: Reader, settings: Settings) -> Iterator[Remark]:
+def _fields(
+    heard: list[_Heard], dropped: set[str], reader: Reader, settings: Settings
+) -> Iterator[Remark]:
     found = [
         name
         for name in Query.__struct_fields__
@@ -111,7 +149,7 @@ def _fields(heard: list[_Heard], reader: Reader, settings: Settings) -> Iterator
     ]
     yield "ok", f"Fields found: {', '.join(found)}."
     for name, path in settings.fields.items():
-        if name not in found:
+        if name not in found and name not in dropped:
             hint = hints.path_hint(path, heard[0].record, reader)
             yield "FIX", f"No record has a value at {path}, where fields.{name} points. {hint}"
     for name, loss in _WITHOUT.items():

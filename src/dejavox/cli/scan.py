@@ -48,6 +48,7 @@ def run(options: argparse.Namespace) -> int:
         raise DejavoxError("--jobs must be 1 or more.")
     outcomes: Counter[str] = Counter()
     unchecked: Counter[str] = Counter()
+    dropped: Counter[str] = Counter()
     findings: set[str] = set()
     grown: set[str | None] = set()
     started, watch = time.monotonic(), chunks.ChunkWatch()
@@ -88,6 +89,7 @@ def run(options: argparse.Namespace) -> int:
             verdict = embedded.check(fingerprint)
             embedded.deliver(publish)
             outcomes[verdict.verdict] += 1
+            dropped.update(fingerprint.dropped)
             if verdict.verdict in ("suspect", "adversarial"):
                 grown.add(verdict.campaign)
             if fingerprint.one_shot and fingerprint.one_shot.why_unchecked:
@@ -103,6 +105,9 @@ def run(options: argparse.Namespace) -> int:
     say(f"{outcomes.total():,} records in {time.monotonic() - started:.1f} s: {counts or 'none'}.")
     if inputs.skipped:
         say(f"Skipped {inputs.skipped:,} files that are named as neither audio nor JSON Lines.")
+    if dropped:
+        fields = ", ".join(f"{name} in {count:,}" for name, count in dropped.most_common())
+        say(f"Fields dropped or cut, by number of records: {fields}. `dejavox doctor` says why.")
     for why, count in unchecked.items():
         say(f"{count:,} {why}.")
     for name, count in embedded.spared.items():

@@ -22,7 +22,7 @@ FIELDS = Query.__struct_fields__
 NO_AUDIO = "record has no audio field, or it is empty"
 TOO_LARGE = f"record is larger than the limit of {limits.MAX_RECORD_BYTES // 2**20} MiB"
 
-_TEXT = ("id", "tenant", "speaker", "source", "call", "encoding")
+TEXT_FIELDS = ("id", "tenant", "speaker", "source", "call", "encoding")
 _DECISIONS = {
     **dict.fromkeys(("true", "1", "yes", "y", "accept", "accepted"), True),
     **dict.fromkeys(("match", "matched", "pass", "passed"), True),
@@ -30,6 +30,7 @@ _DECISIONS = {
     **dict.fromkeys(("no_match", "nomatch", "mismatch", "fail", "failed"), False),
 }
 _ABSENT = {"", "n/a", "na", "nan", "none", "null"}
+_HEXADECIMAL = re.compile(rb"(?:\\x|0x)?[0-9a-fA-F]{256,}")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -56,7 +57,7 @@ def read_values(values: Mapping[str, Any], decisions: Mapping[str, bool] | None 
     for name in FIELDS:
         if name == "audio" or (value := values.get(name)) is None:
             continue
-        if name in _TEXT:
+        if name in TEXT_FIELDS:
             fields[name], is_whole = _text(name, value)
         elif name == "accepted":
             fields[name] = decision(value, decisions)
@@ -94,6 +95,8 @@ def from_base64(text: str) -> bytes:
     if text.lstrip().startswith("data:"):
         text = text.partition("base64,")[2]
     digits = text.encode(errors="replace").translate(_URL_SAFE, b" \t\r\n")
+    if _HEXADECIMAL.fullmatch(digits) and len(set(digits[:4096])) >= 10:
+        raise Rejected("audio is hexadecimal, and must be base64")
     # Padding in the middle ends a chunk that was encoded on its own.
     chunks = (chunk for chunk in digits.split(b"=", 2 * limits.MAX_FRAMES) if chunk)
     try:
@@ -106,7 +109,7 @@ def from_base64(text: str) -> bytes:
 
 def _audio(value: object) -> bytes:
     if isinstance(value, str):
-        value = from_base64(value)
+        value = from_base64(value) or None
     if isinstance(value, bytearray | memoryview):
         value = bytes(value)
     if value is None:
@@ -138,7 +141,7 @@ def _is_absent(value: object) -> bool:
 def _converted(convert: Callable[[object], object], value: object) -> object:
     try:
         return None if _is_absent(value) else convert(value)
-    except (ValueError, OverflowError):
+    except (ValueError, TypeError, ArithmeticError):
         return None
 
 

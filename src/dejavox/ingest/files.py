@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from dejavox import limits
 from dejavox.errors import DejavoxError
+from dejavox.ingest.json_body import spliced
 from dejavox.ingest.records import Record
 from dejavox_schemas.internal import Position
 
@@ -19,8 +20,10 @@ JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 AUDIO_SUFFIXES = {
     *(".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".webm", ".mka", ".m4a"),
     *(".mp4", ".aac", ".3gp", ".amr", ".awb", ".sph", ".nist", ".gsm"),
-    *(".raw", ".pcm", ".ul", ".ulaw", ".al", ".alaw"),
+    *(".aif", ".aiff", ".aifc", ".caf", ".au", ".snd", ".w64", ".rf64", ".bwf", ".weba"),
+    *(".raw", ".pcm", ".l16", ".sln", ".ul", ".ulaw", ".al", ".alaw"),
 }
+_PIECE_CHARS = 2**18
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*\{|\xff\xfe\{\0")
 
 
@@ -96,8 +99,20 @@ def lines_of(file: BinaryIO, name: str) -> Iterator[Record]:
         number += 1
         if number == 1 and line.startswith(("\xff\xfe", "\xfe\xff")):
             raise DejavoxError(f"{name} is UTF-16 or UTF-32. Save it as UTF-8.")
-        rest = line
-        while rest and not rest.endswith("\n") and len(line) > limits.MAX_RECORD_BYTES:
-            rest = text.readline(2**20)
-        if value := line.encode("latin-1").removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\x1a"):
+        value = line.encode("latin-1")
+        if len(line) > limits.MAX_RECORD_BYTES and not line.endswith("\n"):
+            value = _with_the_end_of_its_line(value, text)
+        if value := value.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\x1a"):
             yield Record(value, Position(name, None, number), now_ms())
+
+
+def _with_the_end_of_its_line(start: bytes, text: io.TextIOWrapper) -> bytes:
+    """Skips the rest of a line that is too long, apart from the fields that follow its audio."""
+    end = ""
+    while piece := text.readline(_PIECE_CHARS):
+        if (end or '"' in piece) and len(end) <= _PIECE_CHARS:
+            end += piece
+        if piece.endswith("\n"):
+            break
+    # The spare bytes keep the record over the limit when half an escape is taken from its end.
+    return spliced(start, b"A" * 16 + end.encode("latin-1"))

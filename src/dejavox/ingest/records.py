@@ -1,16 +1,18 @@
 """A record in the user's own shape becomes a query, by the mapping in the settings."""
 
-import codecs
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import orjson
+import msgspec
 
 from dejavox import limits
 from dejavox.errors import Rejected
-from dejavox.ingest.fields import FIELDS, Reading, check_size, from_base64, read_values
+from dejavox.ingest import json_body
+from dejavox.ingest.fields import FIELDS, TEXT_FIELDS, TOO_LARGE, Reading, from_base64, read_values
+from dejavox.ingest.paths import child, follow, obstacle, steps_of
 from dejavox.ingest.text import as_text
 from dejavox.settings import Settings
 from dejavox_schemas.internal import Position
@@ -18,7 +20,7 @@ from dejavox_schemas.internal import Position
 Parts = dict[str, Any]
 """What a path can start from: `body`, `key`, `header` and, for a CloudEvent, `ce`."""
 
-_ONE_TO_A_LINE = "; a file must hold one whole record to a line, as `jq -c` writes them"
+_NAMES_A_TENANT = re.compile(rb'"tenant\\?"', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -47,43 +49,45 @@ class Reader:
             for path, wanted in settings.filter.items()
         ]
         self._declared = {
-            name: getattr(settings, name) for name in ("encoding", "sample_rate", "channels")
+            name: value
+            for name in ("encoding", "sample_rate", "channels")
+            if (value := getattr(settings, name)) is not None
         }
         paths = [*self._paths.values(), *(steps for steps, _ in self._filter)]
         self._key_is_json = any(steps[0] == "key" and steps[1:] for steps in paths)
-        self._parse: Callable[[bytes], Any] = _json
         if settings.envelope == "avro":
             from dejavox.ingest.avro import avro_parser
 
-            self._parse = avro_parser(settings)
+            self._parse_avro = avro_parser(settings)
 
     def read(self, record: Record) -> Reading | None:
         """None for a record that the filter leaves out. A schema registry's outage is raised."""
         if record.is_audio_file:
-            values = {"audio": record.value, "id": record.position.topic, **self._declared}
-            reading = read_values(values)
-            return reading._replace(refusal=record.refusal or reading.refusal)
-        parts, refusal = self._outside(record), None
-        # Other kinds of event may not even parse, so the body is opened as late as it can be.
-        if not self._wanted(parts):
-            return None
-        try:
-            check_size(len(record.value))
-            parts |= self._open(record, parts)
-        except Rejected as error:
-            parts["body"], refusal = None, str(error)
-        if not refusal and not self._wanted(parts):
-            return None
-        values = {name: self._value(name, parts) for name in FIELDS}
-        for name, declared in self._declared.items():
-            values[name] = values[name] or declared
-        reading = read_values(values, self._decisions)
-        return reading._replace(refusal=record.refusal or refusal or reading.refusal)
+            values, refusal = {"audio": record.value, "id": record.position.topic}, None
+        else:
+            # Other kinds of event may not even parse, so the body is opened as late as it can be.
+            if not self._wanted(parts := self._outside(record)):
+                return None
+            refusal = self._open(record, parts)
+            if not self._wanted(parts):
+                return None
+            values = self._values(record, parts)
+            if any(_has_lost_digits(values[name]) for name in TEXT_FIELDS):
+                values = self._values(record, self.parts(record, exact=True))
+        query, dropped, unusable = read_values(values, self._decisions)
+        defaults = {name: v for name, v in self._declared.items() if not getattr(query, name)}
+        query = msgspec.structs.replace(query, **defaults)
+        return Reading(query, dropped, record.refusal or refusal or unusable)
 
-    def parts(self, record: Record) -> Parts:
-        """Everything that a path could name. Raises `Rejected`."""
+    def parts(self, record: Record, *, exact: bool = False) -> Parts:
+        """Everything that a path could name. There is no `body` if it cannot be read."""
         parts = self._outside(record)
-        return parts | self._open(record, parts)
+        self._open(record, parts, exact)
+        return parts
+
+    def values(self, record: Record) -> dict[str, Any]:
+        """Each field as the record has it."""
+        return self._values(record, self.parts(record))
 
     def _wanted(self, parts: Parts) -> bool:
         return all(
@@ -97,79 +101,86 @@ class Reader:
         parts: Parts = {"key": record.key, "header": record.headers}
         if self._key_is_json and record.key:
             with suppress(Rejected):
-                parts["key"] = _json(record.key)
-        if self._envelope == "cloudevents" and _child(record.headers, "ce_specversion"):
+                parts["key"] = json_body.parse(record.key, exact=True)
+        # A structured event may have `ce_` headers too, and its content type tells it apart.
+        if (
+            self._envelope == "cloudevents"
+            and child(record.headers, "ce_specversion")
+            and not is_structured_event(record)
+        ):
             headers = {name.lower(): value for name, value in record.headers.items()}
             parts["ce"] = {name[3:]: v for name, v in headers.items() if name.startswith("ce_")}
         return parts
 
-    def _open(self, record: Record, outside: Parts) -> Parts:
-        if self._envelope == "raw":
-            return {"body": record.value}
-        if self._envelope != "cloudevents":
-            return {"body": self._parse(record.value)}
-        if "ce" in outside:
-            return {"body": _event_data(record.value, _child(record.headers, "content-type"))}
-        event = _json(record.value)
-        if not isinstance(encoded := event.get("data_base64"), str):
-            return {"ce": event, "body": event.get("data")}
-        return {
-            "ce": event,
-            "body": _event_data(from_base64(encoded), event.get("datacontenttype")),
-        }
+    def _open(self, record: Record, parts: Parts, exact: bool = False) -> str | None:
+        """Add what can be read of the record's value to `parts`. Returns why it is refused."""
+        refusals = [TOO_LARGE] if len(record.value) > limits.MAX_RECORD_BYTES else []
+
+        def parse(data: bytes) -> dict[str, Any]:
+            if len(data) <= limits.MAX_RECORD_BYTES:
+                try:
+                    return json_body.parse(data, exact=exact)
+                except Rejected as error:
+                    refusals.append(str(error))
+            if (body := json_body.salvage(data)) is None:
+                raise Rejected(refusals[0])
+            return body
+
+        def event_data(data: bytes, content_type: object) -> dict[str, Any] | bytes:
+            return parse(data) if "json" in as_text(content_type).lower() else data
+
+        try:
+            if self._envelope == "raw":
+                parts["body"] = record.value
+            elif self._envelope == "json":
+                parts["body"] = parse(record.value)
+            elif self._envelope == "avro":
+                parts["body"] = self._parse_avro(record.value)
+            elif "ce" in parts:
+                parts["body"] = event_data(record.value, child(record.headers, "content-type"))
+            else:
+                parts["ce"] = event = parse(record.value)
+                if isinstance(encoded := event.get("data_base64"), str):
+                    parts["body"] = event_data(from_base64(encoded), event.get("datacontenttype"))
+                else:
+                    parts["body"] = event.get("data")
+        except Rejected as error:
+            refusals.append(str(error))
+        return refusals[0] if refusals else None
+
+    def _values(self, record: Record, parts: Parts) -> dict[str, Any]:
+        values = {name: self._value(name, parts) for name in FIELDS}
+        if values["tenant"] is None and (hidden := self._hidden_tenant(record, parts)):
+            # A list is not text, so the query is given a stand-in for a tenant.
+            values["tenant"] = [hidden]
+        return values
 
     def _value(self, name: str, parts: Parts) -> Any:
-        body = parts["body"]
         if name in self._paths:
-            value = follow(parts, self._paths[name])
-        elif isinstance(body, dict):
-            value = _child(body, name)
+            return follow(parts, self._paths[name])
+        body = parts.get("body")
+        if isinstance(body, dict):
+            value = child(body, name)
         else:
-            value = body if name == "audio" else _child(parts["header"], name)
+            value = body if name == "audio" else child(parts["header"], name)
         # A CloudEvent's own source is the service that sent it, and not the caller.
-        if value is None and name != "source" and name not in self._paths:
-            value = _child(parts.get("ce"), name)
-        return value
+        return child(parts.get("ce"), name) if value is None and name != "source" else value
 
-
-def _event_data(data: bytes, content_type: object) -> dict[str, Any] | bytes:
-    return _json(data) if "json" in as_text(content_type).lower() else data
-
-
-def _json(data: bytes) -> dict[str, Any]:
-    try:
-        body = orjson.loads(data.removeprefix(codecs.BOM_UTF8))
-    except orjson.JSONDecodeError as error:
-        if "depth" in error.msg or "recursion" in error.msg:
-            raise Rejected(f"JSON nests deeper than the limit of {limits.MAX_JSON_DEPTH}") from None
-        hint = _ONE_TO_A_LINE if data in (b"[", b"{") else ""
-        cause = f"{error.msg} at character {error.pos}"
-        raise Rejected(f"record is not valid JSON ({cause}){hint}") from None
-    if not isinstance(body, dict):
-        raise Rejected("record is not a JSON object" + _ONE_TO_A_LINE * isinstance(body, list))
-    return body
-
-
-def steps_of(path: str) -> list[str]:
-    """`body.user.id`, `key` or `header.x.y`, whose name is `x.y`. A bare path is in the body."""
-    root, _, rest = path.partition(".")
-    if root in ("header", "ce"):
-        return [root, rest]
-    return path.split(".") if root in ("body", "key") else ["body", *path.split(".")]
-
-
-def follow(value: Any, steps: list[str]) -> Any:
-    for step in steps:
-        value = _child(value, step)
-    return value
-
-
-def _child(parent: Any, name: str) -> Any:
-    """By name in any letter case, or by index."""
-    if isinstance(parent, list):
-        return parent[int(name)] if name.isdecimal() and int(name) < len(parent) else None
-    if not isinstance(parent, dict):
+    def _hidden_tenant(self, record: Record, parts: Parts) -> Any:
+        """What stands in the way of a tenant that the record seems to have, if anything does."""
+        steps = self._paths.get("tenant")
+        if steps and steps[0] in parts:
+            return obstacle(parts, steps)
+        if "body" not in parts and (steps or _NAMES_A_TENANT.search(record.value)):
+            return "an unreadable body"
         return None
-    if name in parent:
-        return parent[name]
-    return next((value for key, value in parent.items() if key.lower() == name.lower()), None)
+
+
+def is_structured_event(record: Record) -> bool:
+    content_type = as_text(child(record.headers, "content-type"))
+    return content_type.strip().lower().startswith("application/cloudevents")
+
+
+def _has_lost_digits(value: object) -> bool:
+    """The fast parser reads an integer of over 64 bits as a float."""
+    return isinstance(value, float) and abs(value) >= 2**63

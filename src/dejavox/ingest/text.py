@@ -1,13 +1,13 @@
 """Any value as bounded text, such that different values stay different."""
 
 import hashlib
+import json
 import re
 from decimal import Decimal
-from numbers import Integral, Real
 from typing import Any
 from uuid import UUID
 
-import msgspec
+import numpy as np
 
 _DIGEST_BYTES = 16
 _ENDS_IN_DIGEST = re.compile(rf"~#[0-9a-f]{{{2 * _DIGEST_BYTES}}}\Z")
@@ -24,10 +24,10 @@ def exact_text(value: object) -> str | None:
         return str(value)
     if isinstance(value, bool):
         return None
-    if isinstance(value, Integral):
+    if isinstance(value, int | np.integer) and not isinstance(value, np.timedelta64):
         return str(Decimal(int(value)))
     # A larger float has lost digits, so two accounts could share it.
-    if isinstance(value, Real) and abs(value) < 2**53:
+    if isinstance(value, float | np.floating) and abs(float(value)) < 2**53:
         return str(float(value)).removesuffix(".0")
     return None
 
@@ -47,13 +47,14 @@ def bounded(text: str, limit: int) -> str:
 def stand_in(value: object) -> str:
     """A name for a value that is not text. No text is given the same name."""
     try:
-        whole = msgspec.json.encode(value, order="sorted", enc_hook=repr)
+        # Two producers may write the same object with its keys in another order.
+        whole = json.dumps(value, sort_keys=True, default=repr)
     except (TypeError, ValueError, RecursionError):
         try:
-            whole = ascii(value).encode()
+            whole = ascii(value)
         except (ValueError, RecursionError):
-            whole = b""
-    return "unreadable" + _digest(whole, b"other")
+            whole = ""
+    return "unreadable" + _digest(whole.encode(), b"other")
 
 
 def as_text(value: Any) -> str:
