@@ -148,11 +148,12 @@ def test_the_list_is_read_again_when_its_missing_audio_arrives(tmp_path):
     assert [entry.name for entry in allowed.entries] == ["greeting"]
 
 
-def test_a_file_as_windows_saves_it(tmp_path):
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_file_as_people_save_it(tmp_path, newline):
     clean, saved = tmp_path / "a.toml", tmp_path / "b.toml"
     clean.write_text(MONITOR)
     text = MONITOR.replace("2030-01-01", '"1 Jan 2030"').replace("speaker", "Speaker")
-    saved.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    saved.write_bytes(text.replace("\n", newline).encode("utf-8-sig"))
     assert AllowList(os.fspath(saved)).entries == AllowList(os.fspath(clean)).entries
 
 

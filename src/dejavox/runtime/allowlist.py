@@ -1,5 +1,6 @@
 """The allow-list file, which is read again whenever it or one of its audio files changes."""
 
+import io
 import logging
 import re
 import stat
@@ -98,7 +99,9 @@ def _read(file: Path, what: str) -> bytes:
 def _tables(path: Path) -> list[_Table]:
     """The entries as they are written, with their fields' names in lower case."""
     try:
-        document = tomllib.loads(_read(path, "the allow-list").decode("utf-8-sig"))
+        # The text layer accepts any kind of line ending.
+        text = io.TextIOWrapper(io.BytesIO(_read(path, "the allow-list")), "utf-8-sig")
+        document = tomllib.loads(text.read())
     except UnicodeDecodeError:
         raise DejavoxError("the allow-list is not UTF-8 text. Save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
