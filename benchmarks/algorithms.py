@@ -16,7 +16,7 @@ from benchmarks.measure import Row, cpu_ms, interleaved_ms
 from dejavox import Detector, Query
 from dejavox.features import harmonics, signature
 from dejavox.features.adlsh import ad_lsh
-from dejavox.features.fbank import fbank
+from dejavox.features.fbank import fbank, paper_fbank
 from dejavox.matching.local_dtw import peaks
 from tests.support.speech import CORPUS
 
@@ -57,7 +57,7 @@ def paper(scratch, scale):
 
 
 def dtw(scratch, scale):
-    features = [fbank(x) for x in clips.originals()[: int(100 * scale) + 11]]
+    features = [(paper_fbank(x), fbank(x)) for x in clips.originals()[: int(100 * scale) + 11]]
     scored = [
         (log, speech)
         for log, narrow in features

@@ -1,27 +1,27 @@
-"""The windowed agent: keeps buckets in RocksDB, and compares each posting with its bucket."""
-
-from pathlib import Path
+"""The windowed agent: keeps queries and buckets in RocksDB, and compares each new query."""
 
 from faust.types import StreamT
 
 from dejavox.runtime.topology import Stream
-from dejavox.stages.outputs import Output
-from dejavox_streams import records
 from dejavox_streams.inputs import Waiting
+from dejavox_streams.tables import Tables
 from dejavox_streams.worker import Worker
 
+_SLICE_RECORDS = 256
 
-def attach(worker: Worker, folder: Path) -> None:
-    buckets = worker.table(worker.topics.buckets, folder)
+
+def attach(worker: Worker, buckets: Tables) -> None:
+    worker.keep(buckets)
 
     @worker.app.agent(worker.input(worker.topics.postings, stage="cluster"))
     async def cluster(stream: StreamT[Waiting]) -> None:
         async for waiting in stream:
-            with waiting.take() as batches:
-                outputs: list[Output] = []
-                for number, postings, time_ms in records.messages(batches):
-                    outputs += buckets.partition(number).process(Stream.POSTINGS, postings, time_ms)
-                await worker.send(outputs)
+            while await waiting.has_work():
+                with waiting.take(_SLICE_RECORDS) as work:
+                    records = (
+                        (buckets.partitions[r.partition], r) for r in work.until_time_is_up()
+                    )
+                    await worker.process(Stream.POSTINGS, records)
 
     @worker.on_tick
     async def tick() -> None:

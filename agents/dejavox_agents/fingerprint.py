@@ -1,4 +1,4 @@
-"""Reads the user's topic, and sends each posting to the partition that holds its bucket."""
+"""Reads the user's topics, and sends each query to its home and each late result to its id."""
 
 import asyncio
 import logging
@@ -9,32 +9,39 @@ from faust.types import StreamT
 from dejavox.ingest import chunks
 from dejavox.runtime.decoder_process import DecoderProcess
 from dejavox.runtime.topology import Stream, after_fingerprint
+from dejavox_agents.decoding import decode
 from dejavox_schemas.internal import Tick
-from dejavox_streams import metrics, records
+from dejavox_streams import metrics
 from dejavox_streams.inputs import Waiting
 from dejavox_streams.worker import Worker
 
 log = logging.getLogger("dejavox")
 
+_SLICE_RECORDS = 32
+
 
 def attach(worker: Worker, decoder: DecoderProcess) -> None:
     since_tick: Counter[str] = Counter()
-    chunk_watch = chunks.ChunkWatch()
+    chunk_watch, decoding = chunks.ChunkWatch(), asyncio.Lock()
 
-    @worker.app.agent(worker.input(worker.topics.queries, stage="fingerprint"))
     async def fingerprint(stream: StreamT[Waiting]) -> None:
         async for waiting in stream:
-            with waiting.take() as batches:
-                queries = records.queries(batches)
-                tombstones = sum(len(batch.records) for batch in batches) - len(queries)
-                metrics.RECORDS.labels("tombstone").inc(tombstones)
-                fingerprints = await asyncio.to_thread(decoder, queries) if queries else []
-                for each in fingerprints:
-                    metrics.RECORDS.labels(each.outcome).inc()
-                    since_tick[each.outcome] += 1
-                    if each.outcome != "filtered" and chunk_watch.began(each.reason):
-                        log.warning(chunks.ADVICE)
-                await worker.send([out for each in fingerprints for out in after_fingerprint(each)])
+            while await waiting.has_work():
+                with waiting.take(_SLICE_RECORDS) as work:
+                    async with decoding:
+                        fingerprints = await decode(work, decoder)
+                    metrics.RECORDS.labels("tombstone").inc(work.done - len(fingerprints))
+                    for each in fingerprints:
+                        metrics.count_record(each)
+                        since_tick[each.outcome] += 1
+                        if each.query and chunk_watch.began(each.reason):
+                            log.warning(chunks.ADVICE)
+                    await worker.send([out for f in fingerprints for out in after_fingerprint(f)])
+
+    topics = worker.topics
+    worker.app.agent(worker.input(topics.queries, stage="fingerprint"))(fingerprint)
+    if topics.results != topics.queries:
+        worker.app.agent(worker.input(topics.results, stage="results"), name="results")(fingerprint)
 
     @worker.on_tick
     async def report_counts() -> None:

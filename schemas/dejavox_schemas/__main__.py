@@ -7,12 +7,13 @@ import msgspec
 import orjson
 
 from dejavox_schemas.ocsf import DetectionFinding
-from dejavox_schemas.public import DeadLetter, Query, Verdict
+from dejavox_schemas.public import DeadLetter, Dismissal, Query, Verdict
 
 _RECORDS = {
     "query": Query,
     "verdict": Verdict,
     "dead-letter": DeadLetter,
+    "dismissal": Dismissal,
     "alert": DetectionFinding,
 }
 

@@ -44,6 +44,8 @@ class Member(Struct, frozen=True, array_like=True):
     source: str
     position: Position
     call: str = ""
+    accepted: bool | None = None
+    score: float | None = None
 
 
 class Finding(Struct, frozen=True):
@@ -65,10 +67,14 @@ class Finding(Struct, frozen=True):
     accounts: int
     sources: int
     members: list[Member]
-    """The earliest ten and the latest ten."""
+    """The earliest ten and the latest ten, or in a progress update, new senders and the latest."""
     merged_into: str | None = None
+    is_progress: bool = False
+    """An update that only brings the counts and the members up to date."""
+    dismissed_by: str | None = None
 
     @property
     def is_alert(self) -> bool:
-        """Whether somebody should be told. A low finding, or the close of one, pages nobody."""
-        return self.severity > Severity.LOW and self.activity is not Activity.CLOSE
+        """Whether somebody should be told. A low finding, progress or a close pages nobody."""
+        is_news = self.activity is not Activity.CLOSE and not self.is_progress
+        return self.severity > Severity.LOW and is_news

@@ -1,16 +1,16 @@
-"""The records that pass between stages, and their MessagePack form.
+"""The messages that pass between stages.
 
 They are stored as arrays, so the order of fields is part of the format: add fields only at the
 end and with a default, or raise `FORMAT` and write a migration.
 """
 
 import re
-from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
+
+from dejavox_schemas.public import Verdict
 
 FORMAT = 2
 """The version of these records, of the stored rows, and of the fingerprints inside both."""
@@ -64,9 +64,11 @@ class QueryInfo(Struct, frozen=True, array_like=True):
     frame_count: int = 0
     """The clip's duration, in FBANK frames."""
     anchor_keys: bytes = b""
-    """For a clip longer than a posting holds, four bytes of each anchored key, in time order."""
+    """For a clip of over 4 s, four bytes of each anchored key, in time order."""
     channel_keys: tuple[ChannelKeys, ...] = ()
     """If the channels differ, one for each party that speaks."""
+    score: float | None = None
+    """The verifier's. It is shown to analysts, and decides nothing."""
 
     @property
     def order(self) -> tuple[int, int]:
@@ -79,18 +81,125 @@ class KeyKind(IntEnum):
     COARSE = 1
     FINE = 2
     SPEAKER = 3
+    CALL = 4
+    QUERY = 5
+    """The key of a query that names neither an account nor a call. No other query has it."""
+
+
+Features = tuple[bytes, bytes]
+"""In `default`, a signature and its waveform sketch. In `paper`, float log FBANK and nothing."""
+
+
+class Spot(Struct, frozen=True, array_like=True):
+    """A stretch of frames in one view of a query. A view is a channel, or the mix of them."""
+
+    view: int
+    start: int
+    stop: int
+
+
+class AnchoredKey(Struct, frozen=True, array_like=True):
+    key: bytes
+    kind: KeyKind
+    spot: Spot
+
+
+class Address(Struct, frozen=True, array_like=True):
+    """Where a query is stored: the partition of its home, and its number there."""
+
+    partition: int
+    number: int
 
 
 class Posting(Struct, frozen=True, array_like=True, tag=0):
-    """A query filed under one key, as in an inverted index. A key's postings are its bucket."""
+    """A query on its way to its *home*, the one place where it is stored whole."""
 
     key: bytes
+    """In `default`, of its account, or else of its call or of itself. In `paper`, its Ad-LSH."""
     kind: KeyKind
     query: QueryInfo
-    features: bytes
-    """A signature in `default`, and float log FBANK in `paper`. Empty for an unscorable query."""
-    sketch: bytes = b""
-    """In `default`, the waveform sketch of the same frames."""
+    views: list[Features] = []
+    """Of each view that holds speech. A query that could not be checked has none."""
+    anchored_keys: list[AnchoredKey] = []
+    result_key: bytes = b""
+    """If the verifier's decision is still to come, the key under which the two will meet."""
+
+
+class KeyPosting(Struct, frozen=True, array_like=True, tag=4):
+    """Files a query under one anchored key, as in an inverted index."""
+
+    key: bytes
+    address: Address
+    time_ms: int
+    spot: Spot
+    excerpt: bytes
+    """The signature of that spot."""
+
+
+class Referral(Struct, frozen=True, array_like=True, tag=5):
+    """Two queries share a key and their excerpts are alike. This goes to the new one's home."""
+
+    new: Address
+    new_spot: Spot
+    old: Address
+    old_spot: Spot
+    repeats: int
+    """How many other excerpts under that key were alike too."""
+
+
+class Comparison(Struct, frozen=True, array_like=True, tag=6):
+    """Carries a stretch of the new query of a referral to the old one's home."""
+
+    new: QueryInfo
+    features: Features
+    old: Address
+    old_spot: Spot
+    repeats: int
+
+
+class Awaited(Struct, frozen=True, array_like=True, tag=7):
+    """The query at this address has no decision yet."""
+
+    key: bytes
+    address: Address
+
+
+class Result(Struct, frozen=True, array_like=True, tag=8):
+    """The verifier's decision, from an event of its own. The key is made from the query's id."""
+
+    key: bytes
+    accepted: bool | None
+    score: float | None = None
+    tenant: str | None = None
+    """None if the event names none."""
+
+
+class Answer(Struct, frozen=True, array_like=True, tag=9):
+    """Carries a result to the home of the query that awaited it."""
+
+    address: Address
+    result: Result
+
+
+class Decision(Struct, frozen=True, array_like=True, tag=10):
+    """A query that may be in a match has been given its result."""
+
+    query: QueryInfo
+
+
+class Unchecked(Struct, frozen=True, array_like=True, tag=11):
+    """Queries that could not be checked, where those are most of the recent ones."""
+
+    queries: list[QueryInfo]
+    is_tenant_wide: bool = False
+
+
+class Dismissal(Struct, frozen=True, array_like=True, tag=12):
+    """An analyst has closed a finding."""
+
+    uid: str
+    reason: str
+    by: str
 
 
 class Link(IntEnum):
@@ -104,12 +213,10 @@ class Link(IntEnum):
     """The same audio was sent again, and no query seen so far makes that a retry."""
     PAIRED = 3
     """Each is half of a different near-identical pair, at one account."""
-    UNSCORABLE = 4
-    """Both are among many queries with no speech, at one account."""
 
 
 class Match(Struct, frozen=True, array_like=True, tag=1):
-    """Two queries that belong together. `new` is the one that reached their bucket later."""
+    """Two queries that belong together. `new` is the one that arrived later."""
 
     link: Link
     new: QueryInfo
@@ -122,7 +229,7 @@ class Match(Struct, frozen=True, array_like=True, tag=1):
 
 
 class Tick(Struct, frozen=True, array_like=True, tag=2):
-    """Carries the time, as its Kafka timestamp, to a partition that may have no traffic."""
+    """Carries its parcel's time to a partition that may have no traffic."""
 
     checked: int = 0
     rejected: int = 0
@@ -150,33 +257,50 @@ class Fingerprint(Struct, frozen=True):
 
     id: str
     position: Position
-    outcome: Literal["scored", "unscorable", "rejected", "filtered"]
-    postings: list[Posting] = []
+    outcome: Literal["scored", "unscorable", "rejected", "filtered", "result"]
+    posting: Posting | None = None
+    """Every query has one, even a rejected one, so that it counts against its account."""
     reason: str | None = None
     one_shot: OneShotResult | None = None
     dropped: tuple[str, ...] = ()
     """The names of the query's fields that were dropped or cut."""
+    result: Result | None = None
 
     @property
     def query(self) -> QueryInfo | None:
-        """None if the record was filed under no key."""
-        return self.postings[0].query if self.postings else None
+        """None if the record is no query."""
+        return self.posting.query if self.posting else None
 
 
-Message = Posting | Match | Tick | OneShotResult
-
-_decoder = msgspec.msgpack.Decoder(list[Message])
-
-
-def pack(messages: Sequence[Message], max_bytes: int) -> Iterator[bytes]:
-    """A Kafka record holds several messages for its partition."""
-    record = msgspec.msgpack.encode(messages)
-    if len(record) <= max_bytes or len(messages) == 1:
-        yield record
-    else:
-        yield from pack(messages[: len(messages) // 2], max_bytes)
-        yield from pack(messages[len(messages) // 2 :], max_bytes)
+ForCluster = Posting | KeyPosting | Referral | Comparison | Awaited | Result | Answer
+ForCampaign = Match | OneShotResult | Decision | Unchecked | Dismissal
+Message = ForCluster | ForCampaign | Tick
 
 
-def unpack(record: bytes) -> list[Message]:
-    return _decoder.decode(record)
+class Ticket(Struct, frozen=True, array_like=True):
+    """Marks a record that `dejavox serve` is waiting on. Whoever processes it sends a `Receipt`."""
+
+    request: int
+    query_hash: int
+    step: int
+    """Tells this record from the others that the same request has led to."""
+
+
+class Parcel(Struct, frozen=True, array_like=True):
+    """One Kafka record, before it is sealed. It holds several messages for one partition."""
+
+    messages: list[Message]
+    sent_ms: int
+    ticket: Ticket | None = None
+
+
+class Receipt(Struct, frozen=True, array_like=True):
+    """A record with this ticket has been processed."""
+
+    ticket: Ticket
+    next_steps: list[int]
+    """The steps of the records that it led to."""
+    verdict: Verdict | None = None
+    """On the ticket's query, if that is in a finding."""
+    is_partial: bool = False
+    """The partition was still recovering, and had only its latest history."""

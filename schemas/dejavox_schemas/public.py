@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-Outcome = Literal["clear", "suspect", "adversarial", "duplicate", "unscorable", "rejected"]
+Outcome = Literal[
+    "clear", "suspect", "adversarial", "duplicate", "unscorable", "rejected", "unchecked"
+]
 
 
 class Query(Struct, frozen=True):
@@ -42,6 +44,17 @@ class Verdict(Struct, frozen=True):
     verdict: Outcome
     campaign: Annotated[str | None, Meta(description="The uid of the query's finding")] = None
     reason: str | None = None
+    speaker: Annotated[str | None, Meta(description="If it is flagged, its account")] = None
+    call: Annotated[str | None, Meta(description="If it is flagged, its call")] = None
+    count: Annotated[int | None, Meta(description="The attempts in its finding so far")] = None
+
+
+class Dismissal(Struct, frozen=True):
+    """Asks the workers to close a finding."""
+
+    uid: Annotated[str, Meta(max_length=36)]
+    reason: Annotated[str, Meta(min_length=1, max_length=500)]
+    by: Annotated[str, Meta(description="Who asks", min_length=1, max_length=100)]
 
 
 class DeadLetter(Struct, frozen=True):

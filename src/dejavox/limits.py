@@ -19,3 +19,7 @@ MAX_ID_CHARS = 1_024
 MAX_FIELD_CHARS = 256
 # CPU time for one query. The longest query that is allowed takes under two seconds.
 MAX_CPU_SECONDS = 20
+# By the clock on the wall, for a decoder that is stopped or blocked, and so uses no CPU.
+MAX_WALL_SECONDS = 30
+# The same, for a speaker model's passes over one batch of queries.
+MAX_MODEL_SECONDS = 60

@@ -16,6 +16,8 @@ class Rules:
     match_score: float = thresholds.MATCH_SCORE
     close_score: float = thresholds.CLOSE_SCORE
     paper_distance: float = thresholds.PAPER_DISTANCE
+    awaits_results: bool = False
+    """The verifier's decision on a query may come later, by itself."""
 
     @property
     def opens_at(self) -> int:

@@ -19,6 +19,18 @@ _TOPIC = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$"
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 Scalar = str | int | float | bool
+Filter = dict[str, Scalar | list[Scalar]]
+
+RESULT_FIELDS = ("id", "accepted", "score", "tenant")
+
+
+class Results(Struct, frozen=True, forbid_unknown_fields=True):
+    """Where the verifier's decision is, if it comes in an event of its own."""
+
+    topic: Annotated[str, Meta(pattern=_TOPIC)] | None = None
+    """By default, the topic of queries."""
+    fields: dict[str, str] = field(default_factory=dict)
+    filter: Filter = field(default_factory=dict)
 
 
 def _about(description: str, *, secret: bool = False, **constraints: Any) -> Meta:
@@ -60,9 +72,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     fields: Annotated[dict[str, str], _about("Where each query field is")] = field(
         default_factory=dict
     )
-    filter: Annotated[
-        dict[str, Scalar | list[Scalar]], _about("What a record must hold to be a query")
-    ] = field(default_factory=dict)
+    filter: Annotated[Filter, _about("What a record must hold to be a query")] = field(
+        default_factory=dict
+    )
+    results: Annotated[Results | None, _about("Where the verifier's later decision is")] = None
     decisions: Annotated[dict[str, bool], _about("More words for the verifier's decision")] = field(
         default_factory=dict
     )
@@ -140,6 +153,8 @@ class Settings(Struct, frozen=True, kw_only=True):
             ) from None
         for name in settings.fields:
             check_name(name, Query.__struct_fields__, "query field")
+        for name in settings.results.fields if settings.results else ():
+            check_name(name, RESULT_FIELDS, "field of a result")
         return settings
 
     def __post_init__(self) -> None:
@@ -173,6 +188,7 @@ class Settings(Struct, frozen=True, kw_only=True):
             match_score=self.match_score,
             close_score=self.close_score,
             paper_distance=self.paper_distance,
+            awaits_results=self.results is not None,
         )
 
 

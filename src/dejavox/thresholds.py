@@ -64,7 +64,7 @@ SCORE_PER_REPEAT = 6
 """Score that is added to both of those, for each other row of the bucket that is alike.
 
 The best of many genuine repeats scores higher than the best of few, and a practised speaker's can
-score over 400. The bars rise to match, so that a customer who calls all day is not flagged. A hash
+score over 400. The bars rise to match, so that a customer who calls all day is not flagged. A key's
 bucket holds too few of one person's queries to count them, so there it is assumed that an account
 has `SPEAKER_BUCKET_ROWS` repeats, and that queries with no account have half as many.
 """
@@ -76,23 +76,27 @@ People cannot repeat themselves so exactly, and a very short clip cannot earn a 
 """
 
 STRAIGHT_SHARE = 0.95
-"""Of FastDTW's path. A copy keeps time, so this much of its path lies on one straight line."""
+"""Of a close call's DTW path. A copy keeps time, so this much of that lies on a straight line."""
 
 STRAIGHT_TOLERANCE_FRAMES = 0.7
 """Frames from that line. A path moves in whole frames, so even a copy's is not exactly on it."""
 
-FASTDTW_CALLS = 6
-"""Rows of one bucket that may have cost a FastDTW call. Each call takes milliseconds."""
-
 CANDIDATES = 3
-"""Rows that one posting is aligned with, best first. This bounds its cost and its matches."""
+"""Earlier queries of one bucket that a new one is aligned with. This bounds its cost."""
+
+EXCERPT_SCORE = 85
+"""Score. Two excerpts that reach it always have their queries compared.
+
+Between `ALIKE_SCORE` and this, the more excerpts of a bucket are alike, the higher the bar. Where
+everybody says one passphrase, a low bar would have each query compared with a dozen others.
+"""
 
 PAPER_DISTANCE = 1.5
 """FastDTW distance for each frame of both clips. The default of `paper_distance`."""
 
 # What a bucket keeps (stages/cluster/eviction.py).
 
-HASH_BUCKET_ROWS = 16
+KEY_BUCKET_ROWS = 16
 """Rows. A posting is compared with every row of its bucket, so this bounds a query's cost."""
 
 SPEAKER_BUCKET_ROWS = 48
@@ -104,26 +108,15 @@ FRAMES_PER_ROW = 128
 FEWEST_ROWS = 4
 """Rows that stay however long they are, so that probing with long clips is still seen."""
 
-UNSCORABLE_ROWS = 32
-"""Rows with no speech. They have a cap of their own, so they cannot push speech out.
+FLOOD_COPIES = 3
+"""Earlier copies of a recording that a flooded bucket keeps.
 
-The cap must leave room to count up to `UNSCORABLE_QUERIES`.
+The newest copies match the next query as well as a full bucket would, and cost far less. One would
+be too few, since a disguised query matches only some.
 """
 
-FLOOD_POSTINGS = 48
-"""Postings that a bucket has ever had. From then on, a new copy replaces the earlier copies.
-
-The newest copies match the next query as well as a full bucket would, and cost far less.
-"""
-
-FLOOD_TIGHT_SHARE = 0.8
-"""Of an earlier row. A tight match that spans this much leaves only one earlier copy."""
-
-FLOOD_LOOSE_SHARE = 0.5
-"""Of an earlier row. A loose match that spans less replaces nothing: it may be a shared prompt."""
-
-FLOOD_LOOSE_COPIES = 3
-"""Earlier copies that stay after a loose match, since a disguised query matches only some."""
+FLOOD_SHARE = 0.5
+"""Of an earlier query. A match that spans less replaces nothing: it may be a shared prompt."""
 
 # Retries and replays (stages/cluster/same_audio.py, stages/campaign/audio_uses.py, findings.py).
 
@@ -150,8 +143,13 @@ BURST_QUERIES = 16
 PAIRS_IN_A_BUCKET = 8
 """Separate pairs in an account's whole bucket, for an attacker who spaces them out."""
 
-UNSCORABLE_QUERIES = 30
-"""Different clips with no speech at one account. So many mean that the detector is blind there."""
+# Queries that could not be checked (stages/cluster/blind_spots.py, stages/campaign/stage.py).
+
+UNCHECKED_QUERIES = 30
+"""Queries. This many, if they are most of the latest, are more than a muted microphone makes."""
+
+BROKEN_CLIENT_ACCOUNTS = 3
+"""Accounts that are that blind, or share that many queries. They have one finding between them."""
 
 # Shared prompts (stages/campaign/prompts.py, sharing.py, review.py, matching/shared_audio.py).
 

@@ -1,12 +1,12 @@
 """At-least-once delivery. An input's offset is committed only when all that it led to is safe."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from faust.types import TP
 
-from dejavox.runtime.partition import Partition
+from dejavox.runtime.changelog import Changelog
 
 
 class Record(NamedTuple):
@@ -37,12 +37,12 @@ class Checkpoint:
     def __init__(
         self,
         finished: Mapping[TP, int],
-        partitions: Mapping[TP, Partition],
+        changelogs: Callable[[], Mapping[TP, Changelog]],
         sender: Sender,
         group: Group,
     ) -> None:
-        """Both mappings are live: the next offset of each input, and the state by changelog."""
-        self._finished, self._partitions = finished, partitions
+        """`finished` is live: it has the offset that may be committed for each input."""
+        self._finished, self._changelogs = finished, changelogs
         self._sender, self._group = sender, group
         self._running = asyncio.Lock()
 
@@ -50,15 +50,15 @@ class Checkpoint:
         async with self._running:
             # 1. Fix what this checkpoint covers. The agents go on, and their later work waits for
             #    the next one.
-            offsets = dict(self._finished)
-            sealed = {tp: found for tp, p in self._partitions.items() if (found := p.seal())}
+            offsets, logs = dict(self._finished), self._changelogs()
+            sealed = {tp: found for tp, log in logs.items() if (found := log.records_to_write())}
 
             # 2. Wait until the broker has every output. After a crash up to here, the inputs are
             #    read again and meet the state as it was.
             await self._sender.drain()
 
-            # 3. Make sure that the partitions are still ours, or this would overwrite the rows of
-            #    the worker that took them over.
+            # 3. Make sure that the partitions are still ours. A stale write counts for nothing,
+            #    but the worker that took them over would have to start again.
             if sealed:
                 await self._group.confirm_membership()
 
@@ -71,7 +71,7 @@ class Checkpoint:
 
             # 5. Write RocksDB. After a crash before this, recovery reads the changelog.
             for tp, acknowledged in acknowledgements.items():
-                self._partitions[tp].commit(await acknowledged)
+                logs[tp].commit(await acknowledged)
 
             # 6. Commit the offsets. After a crash before this, the inputs meet state that already
             #    holds them, which changes nothing.

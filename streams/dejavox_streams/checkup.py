@@ -6,7 +6,7 @@ from aiokafka import ConsumerRecord
 
 from dejavox.errors import DejavoxError
 from dejavox.settings import Settings
-from dejavox_streams import connection, provision, rights
+from dejavox_streams import connection, facts, provision, rights
 from dejavox_streams.topics import Topics
 
 
@@ -15,6 +15,7 @@ class TopicReport:
     problems: list[str]
     self_mending: bool = False
     """The only problems are missing topics, and a worker would be allowed to create them."""
+    is_denied: bool = False
 
 
 async def check_topics(settings: Settings) -> TopicReport:
@@ -22,8 +23,8 @@ async def check_topics(settings: Settings) -> TopicReport:
     groups = list(topics.groups if settings.model else topics.groups[:1])
     async with connection.admin(settings) as admin:
         if lacking := await rights.lacking(admin, topics.plan(1, 1), groups):
-            return TopicReport([f"This user lacks {right}." for right in lacking])
-        found = await provision.survey(admin, settings, await provision.read_deployment(settings))
+            return TopicReport([f"This user lacks {right}." for right in lacking], is_denied=True)
+        found = await provision.survey(admin, settings, await facts.read(settings))
         if not found.missing or found.wrong_partitions or found.wrong_config:
             return TopicReport(found.problems)
         try:

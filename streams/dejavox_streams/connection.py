@@ -15,6 +15,7 @@ from typing_extensions import override
 from dejavox import limits
 from dejavox.errors import DejavoxError
 from dejavox.settings import Settings
+from dejavox_streams.faust_patches import control_batches  # noqa: F401
 
 REQUEST_TIMEOUT_S = 30
 _ADDRESS = re.compile(r"(\[[^]]+\]|[^:/@\s]+)(:[0-9]{1,5})?")
@@ -56,6 +57,17 @@ def new_producer(settings: Settings) -> AIOKafkaProducer:
     )
 
 
+def new_reader(settings: Settings) -> AIOKafkaConsumer:
+    """In no group: it commits nothing and disturbs nobody. It starts at the oldest record."""
+    return AIOKafkaConsumer(
+        **client_options(settings),
+        auto_offset_reset="earliest",
+        isolation_level="read_committed",
+        fetch_max_wait_ms=100,
+        max_partition_fetch_bytes=4 * 2**20,
+    )
+
+
 @asynccontextmanager
 async def admin(settings: Settings) -> AsyncIterator[AIOKafkaAdminClient]:
     client = AIOKafkaAdminClient(**client_options(settings))
@@ -72,17 +84,12 @@ async def producer(settings: Settings) -> AsyncIterator[AIOKafkaProducer]:
 
 @asynccontextmanager
 async def reader(settings: Settings, *topics: str) -> AsyncIterator[AIOKafkaConsumer]:
-    """In no group: it commits nothing and disturbs nobody. It starts at the oldest record."""
+    """Of every partition of those topics."""
     async with admin(settings) as client:
         found = await partition_counts(client)
     for topic in topics:
         require(topic, found)
-    consumer = AIOKafkaConsumer(
-        **client_options(settings),
-        auto_offset_reset="earliest",
-        isolation_level="read_committed",
-        fetch_max_wait_ms=100,
-    )
+    consumer = new_reader(settings)
     async with _started(consumer, consumer.stop, settings):
         consumer.assign([TopicPartition(t, p) for t in topics for p in range(found[t])])
         yield consumer

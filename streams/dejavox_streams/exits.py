@@ -10,7 +10,8 @@ from typing import NoReturn
 from aiokafka.errors import CommitFailedError, KafkaTimeoutError
 
 from dejavox.errors import DejavoxError
-from dejavox_streams import metrics
+from dejavox.state.rocks import Damaged
+from dejavox_streams import metrics, tables
 from dejavox_streams.connection import explain
 
 log = logging.getLogger("dejavox")
@@ -24,6 +25,8 @@ class Interrupted(Exception):
 
 def exit_or_restart(error: BaseException) -> NoReturn:
     """End the process now. If the cause may pass, the same command starts again in its place."""
+    if isinstance(error, Damaged):
+        error = _discard(error)
     may_pass = isinstance(error, Interrupted | CommitFailedError | KafkaTimeoutError | TimeoutError)
     may_pass = may_pass or getattr(error, "retriable", False)
     expected = may_pass or isinstance(error, DejavoxError) or "kafka" in type(error).__module__
@@ -37,6 +40,11 @@ def exit_or_restart(error: BaseException) -> NoReturn:
         os.environ[metrics.CARRIED] = metrics.carry_over()
         os.execv(sys.executable, sys.orig_argv)
     os._exit(2)
+
+
+def _discard(damage: Damaged) -> Interrupted:
+    tables.discard(damage.path)
+    return Interrupted(f"{damage.path} is damaged ({damage.cause}), and will be rebuilt")
 
 
 def exit_within(seconds: float) -> None:

@@ -3,6 +3,7 @@
 import socket
 import threading
 import time
+from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -17,9 +18,15 @@ class Health:
     # Ticks pass through Kafka at least every 10 s, so a worker this quiet is stuck, not idle.
     STALLED_AFTER_S = 60
 
-    def __init__(self) -> None:
-        self.ready = self.has_been_ready = False
+    def __init__(self, beside: "Health | None" = None) -> None:
+        """A second worker in the process has its own health, whose stages the first reports."""
+        self.ready = self.has_been_ready = self.queries_topic_is_missing = False
+        self._is_stalled: dict[str, Callable[[], bool]] = beside._is_stalled if beside else {}
         self.progressed()
+
+    def watch(self, stage: str, stalled_s: Callable[[], float], limit_s: float) -> None:
+        self._is_stalled[stage] = lambda: stalled_s() > limit_s
+        metrics.STALLED.labels(stage).set_function(self._is_stalled[stage])
 
     def progressed(self) -> None:
         self._progressed_at = time.monotonic()
@@ -29,13 +36,17 @@ class Health:
         return time.monotonic() - self._progressed_at
 
     @property
-    def alive(self) -> bool:
-        return self.quiet_s < self.STALLED_AFTER_S
+    def faults(self) -> list[str]:
+        stages = list(self._is_stalled.items())
+        faults = [f"The {name} stage is stalled." for name, is_stalled in stages if is_stalled()]
+        faults += ["Nothing is moving through Kafka."] * (self.quiet_s > self.STALLED_AFTER_S)
+        return faults + ["The queries topic is gone."] * self.queries_topic_is_missing
 
     def serve(self, listen: str) -> None:
         """With a port alone, on loopback."""
         metrics.READY.set_function(lambda: self.ready)
         metrics.PROGRESS.set_function(lambda: time.time() - self.quiet_s)
+        metrics.NO_QUERIES_TOPIC.set_function(lambda: self.queries_topic_is_missing)
         host, _, port = listen.rpartition(":")
         host, health = host.strip("[]") or "127.0.0.1", self
 
@@ -66,8 +77,8 @@ class Health:
     def _answer(self, path: str) -> tuple[HTTPStatus, str, bytes]:
         if path == "/metrics":
             return HTTPStatus.OK, "text/plain; version=0.0.4", prometheus_client.generate_latest()
-        checks = {"/healthz": self.alive, "/readyz": self.ready and self.alive}
-        status = HTTPStatus.NOT_FOUND
-        if path in checks:
-            status = HTTPStatus.OK if checks[path] else HTTPStatus.SERVICE_UNAVAILABLE
-        return status, "text/plain", status.phrase.encode() + b"\n"
+        if path not in ("/healthz", "/readyz"):
+            return HTTPStatus.NOT_FOUND, "text/plain", b"Not Found\n"
+        faults = self.faults + ["Not consuming yet."] * (path == "/readyz" and not self.ready)
+        status = HTTPStatus.SERVICE_UNAVAILABLE if faults else HTTPStatus.OK
+        return status, "text/plain", "\n".join([*(faults or ["OK"]), ""]).encode()

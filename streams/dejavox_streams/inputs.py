@@ -2,16 +2,18 @@
 
 Faust drops queued events, acknowledges ones that it skips or that raise, and its commits stick at
 gaps. So an event only tells an agent to look here, and no record can be passed over.
+
+An agent works in short slices, and each slice begins with the partition that has had the least
+time. So costly records delay only their own partition, and checkpoints run between slices.
 """
 
 import asyncio
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 from aiokafka import ConsumerRecord
 from faust.types import TP
@@ -21,6 +23,9 @@ from dejavox_streams.exits import exit_or_restart
 
 # What a record costs in memory, beyond its value.
 _RECORD_OVERHEAD_BYTES = 500
+# A slice's records go to the decoding process whole, even if it has time for only the first.
+_SLICE_BYTES = 4 * 2**20
+_SLICE_S = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,99 +37,176 @@ class Batch:
     next_offset: int
     """May be past the last record: transaction markers and aborted records take up offsets."""
 
-    @cached_property
+    @property
     def size(self) -> int:
-        return sum(len(record.value or b"") + _RECORD_OVERHEAD_BYTES for record in self.records)
+        return sum(map(_size, self.records))
+
+
+@dataclass
+class Queue:
+    """One partition's records, oldest first."""
+
+    end_offset: int
+    """Where the next fetch will begin."""
+    records: deque[ConsumerRecord] = field(default_factory=deque)
+    size: int = 0
+    used_s: float = 0
+    """How much more time it has had than the waiting partition that has had least."""
+    is_held: bool = False
+    """Its state is not ready, so its records wait."""
+    is_previewed: bool = False
+    """Its records are tried on part of its state. They will be read again, and not committed."""
+
+    @property
+    def next_offset(self) -> int:
+        """Of the first record that has not been finished."""
+        offset: int = self.records[0].offset if self.records else self.end_offset
+        return offset
+
+
+@dataclass
+class Slice:
+    """Records that an agent may work on. It need finish only the first few."""
+
+    records: list[ConsumerRecord]
+    done: int = 0
+    has_failed: bool = False
+    """The stage gave up on these records, so it is not getting its work done."""
+
+    def until_time_is_up(self) -> Iterator[ConsumerRecord]:
+        """A record counts as done once it has been yielded."""
+        deadline = time.monotonic() + _SLICE_S
+        for record in self.records:
+            self.done += 1
+            yield record
+            if time.monotonic() > deadline:
+                return
 
 
 class Inputs:
     """All of a worker's input topics."""
 
-    def __init__(self, enough_records: int | None = None) -> None:
-        """With `enough_records`, an agent takes no more batches once it has that many records."""
-        self.enough_records = enough_records
+    def __init__(self) -> None:
         self.topics: dict[str, Waiting] = {}
         self.finished: dict[TP, int] = {}
-        """For each partition, the offset after the last finished record."""
+        """For each partition, the offset that may be committed."""
         self.is_open = False
-        """False from the start of a rebalance until state is recovered."""
+        """False from the start of a rebalance until the inputs have been sought."""
+        self.on_open: list[Callable[[], object]] = []
         self.on_finished: list[Callable[[], object]] = []
         self._closed_for_good = False
 
-    @property
-    def is_busy(self) -> bool:
-        return any(waiting.in_hand for waiting in self.topics.values())
+    def queues(self) -> dict[TP, Queue]:
+        return {tp: q for waiting in self.topics.values() for tp, q in waiting.queues.items()}
 
-    def open(self) -> None:
-        """Hand out what is fetched from now on."""
-        if not self._closed_for_good:
+    def open(self, starts: Mapping[TP, int]) -> None:
+        """Hand out what is fetched from now on, which begins at those offsets."""
+        if not (self._closed_for_good or self.is_open):
             self.reset()
+            for tp, offset in starts.items():
+                self.topics[tp.topic].queues[tp] = Queue(offset)
             self.is_open = True
+            for callback in self.on_open:
+                callback()
 
     def close_for_good(self) -> None:
-        """The worker is stopping, so a recovery that ends later must not start the agents again."""
+        """The worker is stopping, so a rebalance that ends later must not start the agents."""
         self.is_open, self._closed_for_good = False, True
 
     async def close(self) -> None:
         """Hand out nothing more, and wait for the agents to finish what they have."""
         self.is_open = False
-        while self.is_busy:
+        while any(waiting.in_hand for waiting in self.topics.values()):
             await asyncio.sleep(0.005)
 
     def reset(self) -> None:
         """Forget everything. What was not committed is fetched again."""
         self.finished.clear()
         for waiting in self.topics.values():
-            waiting.clear()
+            waiting.queues = {}
 
 
 class Waiting:
-    """One topic's batches, oldest first. This is the value of each event that its agent gets."""
+    """One topic's queues. This is the value of each event that its agent gets."""
 
     def __init__(self, inputs: Inputs, stage: str) -> None:
-        self.stage, self.size, self.in_hand = stage, 0, False
+        self.stage, self.queues = stage, dict[TP, Queue]()
+        self.in_hand = self.agent_is_awake = False
         self._inputs = inputs
-        self._batches: deque[Batch] = deque()
+        self._stuck_since: float | None = None
+
+    @property
+    def stalled_s(self) -> float:
+        """How long the stage has had work in front of it, and got none of it done."""
+        return 0 if self._stuck_since is None else time.monotonic() - self._stuck_since
 
     def add(self, batch: Batch) -> None:
-        self._batches.append(batch)
-        self.size += batch.size
+        if queue := self.queues.get(batch.tp):
+            queue.records += batch.records
+            queue.size += batch.size
+            queue.end_offset = batch.next_offset
+            self._note_position(batch.tp, queue)
 
-    def clear(self) -> None:
-        self._batches.clear()
-        self.size = 0
+    async def has_work(self) -> bool:
+        """Let the other tasks run, and wait for as long as all that is left is held."""
+        self.agent_is_awake = True
+        await asyncio.sleep(0)
+        while self._inputs.is_open and any(queue.records for queue in self.queues.values()):
+            if self._ready():
+                return True
+            await asyncio.sleep(0.005)
+        self.agent_is_awake, self._stuck_since = False, None
+        return False
 
     @contextmanager
-    def take(self) -> Iterator[list[Batch]]:
-        """The batches are finished when the block ends. If it raises, the worker stops.
-
-        Taking all that waits makes each record cheaper as the load rises.
-        """
-        batches, started = self._due(), time.monotonic()
-        self.in_hand = True
+    def take(self, most_records: int) -> Iterator[Slice]:
+        """The done records are finished when the block ends. If it raises, the worker stops."""
+        work, started = Slice(self._next_records(most_records)), time.monotonic()
+        self.in_hand, self._stuck_since = True, self._stuck_since or started
         try:
-            yield batches
+            yield work
         except Exception as error:  # Faust would log it, and start the agent again.
             exit_or_restart(error)
         finally:
             self.in_hand = False
-        for batch in batches:
-            self._inputs.finished[batch.tp] = self._batches.popleft().next_offset
-            self.size -= batch.size
-        if batches:
-            for callback in self._inputs.on_finished:
-                callback()
-            self._measure(batches, time.monotonic() - started)
+        self._finish(work.records[: work.done], time.monotonic() - started)
+        if work.done and not work.has_failed:
+            self._stuck_since = None
+        for callback in self._inputs.on_finished:
+            callback()
 
-    def _due(self) -> list[Batch]:
-        if not self._inputs.is_open:
-            return []
-        enough = self._inputs.enough_records
-        before = itertools.accumulate((len(batch.records) for batch in self._batches), initial=0)
-        return [b for b, n in zip(self._batches, before, strict=False) if not enough or n < enough]
+    def _ready(self) -> list[Queue]:
+        return [queue for queue in self.queues.values() if queue.records and not queue.is_held]
 
-    def _measure(self, batches: list[Batch], busy_s: float) -> None:
+    def _next_records(self, most: int) -> list[ConsumerRecord]:
+        ready = sorted(self._ready(), key=lambda queue: queue.used_s)
+        if ready and (least_s := ready[0].used_s):
+            for queue in self.queues.values():
+                queue.used_s = max(queue.used_s - least_s, 0)
+        records, size = list[ConsumerRecord](), 0
+        for record in itertools.chain.from_iterable(queue.records for queue in ready):
+            if len(records) == most or size > _SLICE_BYTES:
+                break
+            records.append(record)
+            size += _size(record)
+        return records
+
+    def _finish(self, records: list[ConsumerRecord], busy_s: float) -> None:
+        """A slice ends after the record that overruns its time, so that one pays for the excess."""
         metrics.BUSY.labels(self.stage).inc(busy_s)
         latency, now = metrics.LATENCY.labels(self.stage), time.time()
-        for record in (record for batch in batches for record in batch.records):
+        shared_s = min(busy_s, len(records) * _SLICE_S)
+        for record in records:
+            queue = self.queues[tp := TP(record.topic, record.partition)]
+            queue.size -= _size(queue.records.popleft())
+            queue.used_s += shared_s / len(records) + (busy_s - shared_s) * (record is records[-1])
+            self._note_position(tp, queue)
             latency.observe(max(now - record.timestamp / 1000, 0))
+
+    def _note_position(self, tp: TP, queue: Queue) -> None:
+        if not (queue.is_held or queue.is_previewed):
+            self._inputs.finished[tp] = queue.next_offset
+
+
+def _size(record: ConsumerRecord) -> int:
+    return len(record.value or b"") + _RECORD_OVERHEAD_BYTES

@@ -1,25 +1,39 @@
 """Prometheus metrics. No label holds an account, a source, or any other text from a record."""
 
+import itertools
+import logging
 import os
 from collections.abc import Iterable
 
+from aiokafka import ConsumerRecord
 from prometheus_client import Counter, Gauge, Histogram
 
-from dejavox.stages.outputs import Evicted, Output, Spared
-from dejavox_schemas.finding import Finding
-from dejavox_schemas.public import Verdict
+from dejavox.stages.outputs import Evicted, Joined, Output, Spared
+from dejavox_schemas.finding import Finding, Kind, Severity
+from dejavox_schemas.internal import Fingerprint
+from dejavox_schemas.public import Query, Verdict
 
-RECORDS = Counter("dejavox_records", "Records read from the queries topic", ["outcome"])
+log = logging.getLogger("dejavox")
+
+RECORDS = Counter("dejavox_records", "Records read from your topics", ["outcome"])
+DROPPED = Counter("dejavox_dropped_fields", "Fields that were dropped or cut", ["field"])
+RESULTS = Counter("dejavox_results", "Late results that met their query, or expired", ["outcome"])
+CRASHES = Counter("dejavox_crashes", "Child processes that crashed or ran out of time", ["part"])
+UNTRUSTED = Counter("dejavox_untrusted_records", "Private records passed over", ["cause"])
 ALERTS = Counter("dejavox_alerts", "Alerts sent", ["kind", "severity"])
 FLAGGED = Counter("dejavox_flagged", "Queries flagged", ["verdict"])
 ALLOWED = Counter("dejavox_allowed", "Queries spared by the allow-list", ["entry"])
 ONE_SHOT_CHECKS = Counter("dejavox_distortion_checks", "Queries put to the model", ["outcome"])
-EVICTIONS = Counter("dejavox_evictions", "Postings that a full bucket gave up within the window")
+EVICTIONS = Counter("dejavox_evictions", "Entries that a full bucket gave up within the window")
 FAILED_SENDS = Counter("dejavox_failed_sends", "Records that the broker did not take")
 RESTARTS = Counter("dejavox_restarts", "Times the worker started again from its last commit")
 OPEN_FINDINGS = Gauge("dejavox_open_findings", "Findings that have not closed")
 LAG = Gauge("dejavox_lag_records", "Records waiting in this worker's partitions", ["stage"])
-READY = Gauge("dejavox_ready", "1 when state is recovered and the worker is consuming")
+READY = Gauge("dejavox_ready", "1 when the worker is detecting on all of its partitions")
+RECOVERING = Gauge("dejavox_recovering_partitions", "Partitions that lack some of their history")
+STALLED = Gauge("dejavox_stage_stalled", "1 if it has work, and gets none of it done", ["stage"])
+NO_QUERIES_TOPIC = Gauge("dejavox_queries_topic_missing", "1 if the queries topic is gone")
+SHARED = Gauge("dejavox_shared_settings", "1, with a hash of what workers must share", ["hash"])
 PROGRESS = Gauge("dejavox_last_progress_timestamp_seconds", "When the worker last got work done")
 BUSY = Counter("dejavox_stage_busy_seconds", "Time spent working", ["stage"])
 LATENCY = Histogram(
@@ -29,8 +43,39 @@ LATENCY = Histogram(
     buckets=(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, 3600),
 )
 
-for _outcome in ("scored", "unscorable", "rejected", "filtered", "tombstone"):
-    RECORDS.labels(_outcome)
+# Prometheus's `increase` misses the first step of a series, so each is born at zero.
+for _metric, *_values in (
+    (RECORDS, ("scored", "unscorable", "rejected", "filtered", "result", "tombstone")),
+    (DROPPED, Query.__struct_fields__[1:]),
+    (RESULTS, ("joined", "expired")),
+    (CRASHES, ("decoder", "model")),
+    (UNTRUSTED, ("unauthentic", "fenced")),
+    (ALERTS, [kind.value for kind in Kind], [severity.name.lower() for severity in Severity]),
+    (FLAGGED, ("suspect", "adversarial")),
+    (ONE_SHOT_CHECKS, ("passed", "flagged", "unknown speaker", "unchecked")),
+):
+    for _labels in itertools.product(*_values):
+        _metric.labels(*_labels)
+
+
+def count_record(fingerprint: Fingerprint) -> None:
+    RECORDS.labels(fingerprint.outcome).inc()
+    for field in fingerprint.dropped:
+        DROPPED.labels(field).inc()
+
+
+def count_untrusted(cause: str, record: ConsumerRecord) -> None:
+    """Only the first of each cause is logged, since whoever wrote it could write millions."""
+    counter = UNTRUSTED.labels(cause)
+    if not _value(counter):
+        log.warning(
+            "%s:%d:%d is %s, and is passed over.",
+            record.topic,
+            record.partition,
+            record.offset,
+            cause,
+        )
+    counter.inc()
 
 
 def count(outputs: Iterable[Output]) -> None:
@@ -43,7 +88,13 @@ def count(outputs: Iterable[Output]) -> None:
             case Spared():
                 ALLOWED.labels(output.entry).inc()
             case Evicted():
-                EVICTIONS.inc(output.rows)
+                EVICTIONS.inc()
+            case Joined():
+                RESULTS.labels("joined").inc()
+
+
+def _value(counter: Counter) -> float:
+    return next(iter(counter.collect())).samples[0].value
 
 
 # A failed send ends the process, so its count is handed on to the process that takes over.
@@ -52,7 +103,7 @@ CARRIED = "_DEJAVOX_COUNTS"
 
 def carry_over() -> str:
     RESTARTS.inc()
-    return " ".join(str(next(iter(c.collect())).samples[0].value) for c in (FAILED_SENDS, RESTARTS))
+    return " ".join(str(_value(c)) for c in (FAILED_SENDS, RESTARTS))
 
 
 for _counter, _count in zip(

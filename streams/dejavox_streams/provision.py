@@ -1,9 +1,11 @@
 """Makes the cluster ready before Faust starts, whose own topic creation can hang."""
 
 import asyncio
+import logging
+import math
+from contextlib import suppress
 from dataclasses import dataclass
 
-from aiokafka import TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.errors import TopicAlreadyExistsError, for_code
@@ -11,8 +13,10 @@ from aiokafka.errors import TopicAlreadyExistsError, for_code
 from dejavox.errors import DejavoxError
 from dejavox.settings import Settings
 from dejavox.state.deployment import Deployment
-from dejavox_streams import connection
+from dejavox_streams import connection, rights
 from dejavox_streams.topics import DEFAULT_PARTITIONS, Topic, Topics
+
+log = logging.getLogger("dejavox")
 
 START_AFRESH = "give this deployment a new --name, and a new --state folder"
 
@@ -28,64 +32,72 @@ class Survey:
     wrong_partitions: list[str]
     wrong_config: dict[str, dict[str, str]]
     """For each topic, what its whole configuration should become."""
+    kept_longer: list[str]
+    """Those of them whose retention would become shorter."""
     problems: list[str]
 
 
-async def prepare(settings: Settings) -> tuple[Deployment, bytes]:
-    """The deployment's facts and secret, once its topics exist. Nothing changes on a mismatch."""
-    where = f"the topic {Topics(settings).deployment}"
-    if known := await read_deployment(settings):
-        known.secret_for(settings, where, START_AFRESH)
-    plan = await create_topics(settings, known)
-    if known is None or known != known.migrated():
-        sizes, topics = {topic.name: topic.partitions for topic in plan}, Topics(settings)
-        offered = known or Deployment.new(settings, sizes[topics.postings], sizes[topics.matches])
-        async with connection.producer(settings) as producer:
-            await producer.send_and_wait(
-                topics.deployment, offered.migrated().to_json(), partition=0
-            )
-        known = await read_deployment(settings)
-        assert known
-    return known, known.secret_for(settings, where, START_AFRESH)
+async def create_topics(
+    settings: Settings, known: Deployment | None, *, may_shorten: bool = False
+) -> list[Topic]:
+    """Create what is missing, and bring retention into line with the window.
 
-
-async def read_deployment(settings: Settings) -> Deployment | None:
-    name = Topics(settings).deployment
-    async with connection.admin(settings) as admin:
-        if name not in await connection.partition_counts(admin):
-            return None
-    async with connection.reader(settings, name) as consumer:
-        records = [r async for r in connection.until_end(consumer, TopicPartition(name, 0))]
-    offers = [Deployment.parse(record.value or b"", f"The topic {name}") for record in records]
-    # Workers that start together each offer their facts, and the first wins. A migration then adds
-    # the same history again, with a later format.
-    return next((facts for facts in reversed(offers) if facts.history == offers[0].history), None)
-
-
-async def create_topics(settings: Settings, known: Deployment | None) -> list[Topic]:
-    """Create what is missing, and bring retention into line with the window."""
+    Shortening it would delete history, so once there is any, that takes `may_shorten`.
+    """
     async with connection.admin(settings) as admin:
         found = await survey(admin, settings, known)
         if found.missing:
-            await _create(admin, found.missing, settings)
+            await _create(admin, [t for t in found.missing if not t.needed_for], settings)
+            with suppress(DejavoxError):  # `unusable_topics` reports these.
+                await _create(admin, [t for t in found.missing if t.needed_for], settings)
             found = await survey(admin, settings, known)
         if found.wrong_partitions:
             raise DejavoxError(
                 f"{' '.join(found.wrong_partitions)} Stored keys would be looked for in the wrong "
                 f"partitions. To begin a fresh history, {START_AFRESH}."
             )
-        if found.wrong_config:
-            resources = [
-                ConfigResource(ConfigResourceType.TOPIC, name, config)
-                for name, config in found.wrong_config.items()
-            ]
+        to_alter = found.wrong_config
+        if known and found.kept_longer and not may_shorten:
+            advice = (
+                f"The private topics keep records for longer than a window of {settings.window} "
+                f"needs. If that is the right window, `dejavox topics change` shortens that."
+            )
+            if "window" not in known.shared:  # The topics are the only record of format 1's.
+                raise DejavoxError(f"{advice} Otherwise, give the window that they were made for.")
+            log.warning(advice)
+            to_alter = {name: c for name, c in to_alter.items() if name not in found.kept_longer}
+        if to_alter:
+            resources = [ConfigResource(ConfigResourceType.TOPIC, *t) for t in to_alter.items()]
             answers = await admin.alter_configs(resources)
             if any(code for answer in answers for code, *_ in answer.resources):
                 raise DejavoxError(
                     f"{' '.join(found.problems)} This user may not change that: have an "
-                    f"administrator run `dejavox topics create` with the same settings."
+                    f"administrator run `dejavox topics change` with the same settings."
                 )
         return found.plan
+
+
+async def unusable_topics(settings: Settings) -> list[str]:
+    """The optional topics that are missing, or that this user lacks a right on. Each is logged."""
+    unusable = []
+    async with connection.admin(settings) as admin:
+        counts = await connection.partition_counts(admin)
+        for topic in (topic for topic in Topics(settings).plan(1, 1) if topic.needed_for):
+            if topic.name not in counts or await rights.lacking(admin, [topic], []):
+                unusable.append(topic.name)
+                log.warning(
+                    "`dejavox %s` will not work until the topic %s is set up as `dejavox topics` "
+                    "shows, and the workers are restarted.",
+                    *(topic.needed_for, topic.name),
+                )
+    return unusable
+
+
+async def count_workers(settings: Settings, group: str) -> int:
+    async with connection.admin(settings) as admin:
+        (answer,) = await admin.describe_consumer_groups([group])
+    (description,) = answer.to_object()["groups"]
+    return len(description["members"])
 
 
 async def create_queries_topic(settings: Settings) -> None:
@@ -119,7 +131,7 @@ async def survey(
         if counts[name] != expected
     ]
     problems = [f"The topic {topic.name} does not exist." for topic in missing] + wrong_partitions
-    wrong_config = {}
+    wrong_config, kept_longer = {}, []
     resources = [ConfigResource(ConfigResourceType.TOPIC, name) for name in private]
     for answer in await admin.describe_configs(resources):
         for code, _, _, name, entries in answer.resources:
@@ -130,11 +142,17 @@ async def survey(
                 # The request replaces all that is set on the topic, so the rest is sent back too.
                 kept = {e[0]: e[1] for e in entries if e[3] == _SET_ON_THE_TOPIC}
                 wrong_config[name] = kept | wanted
+                if _retention_ms(actual) > _retention_ms(wanted):
+                    kept_longer.append(name)
                 problems += [
                     f"The topic {name} has {key}={actual.get(key)}, and must have {wanted[key]}."
                     for key in differing
                 ]
-    return Survey(plan, missing, wrong_partitions, wrong_config, problems)
+    return Survey(plan, missing, wrong_partitions, wrong_config, kept_longer, problems)
+
+
+def _retention_ms(config: dict[str, str]) -> float:
+    return math.inf if config["retention.ms"] == "-1" else int(config["retention.ms"])
 
 
 def durability(settings: Settings, brokers: int) -> tuple[int, dict[str, str]]:
@@ -165,7 +183,8 @@ async def ask_to_create(
 
 
 async def _create(admin: AIOKafkaAdminClient, topics: list[Topic], settings: Settings) -> None:
-    await ask_to_create(admin, topics, settings)
+    if topics:
+        await ask_to_create(admin, topics, settings)
     for _ in range(100):
         if {topic.name for topic in topics} <= (await connection.partition_counts(admin)).keys():
             return

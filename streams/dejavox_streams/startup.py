@@ -7,29 +7,31 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import platformdirs
+from msgspec.structs import replace
 
 from dejavox.errors import DejavoxError
 from dejavox.ingest.files import now_ms
-from dejavox.runtime import expiry
+from dejavox.runtime import expiry, opening
 from dejavox.settings import Settings
-from dejavox.state.deployment import Deployment
+from dejavox.state.deployment import Deployment, History, UnreadableFacts
 from dejavox.state.folder import FolderInUse, StateFolder
-from dejavox.state.rocks import RocksStore
-from dejavox_streams import provision
+from dejavox.state.rocks import Damaged, RocksStore
+from dejavox_schemas.internal import FORMAT
+from dejavox_streams import facts, tables
 from dejavox_streams.connection import Unreachable
 from dejavox_streams.health import Health
 
 log = logging.getLogger("dejavox")
 
 
-async def join_deployment(settings: Settings, health: Health) -> tuple[Deployment, bytes]:
-    """Waits for as long as the broker is away, and meanwhile deletes what expires on this disk."""
+async def join_deployment(settings: Settings, health: Health) -> History:
+    """Waits for the broker, and for an earlier release to stop, while it deletes what expires."""
     expiring: asyncio.Task[None] | None = None
     try:
         for attempt in itertools.count():
             try:
-                return await provision.prepare(settings)
-            except Unreachable as error:
+                return await facts.join(settings)
+            except (Unreachable, facts.OldWorkersRunning) as error:
                 if attempt % 15 == 0:
                     log.warning("%s. Waiting for it.", error)
                 health.progressed()  # A restart would not bring the broker back.
@@ -38,7 +40,7 @@ async def join_deployment(settings: Settings, health: Health) -> tuple[Deploymen
     finally:
         if expiring:
             expiring.cancel()
-            with suppress(asyncio.CancelledError):
+            with suppress(asyncio.CancelledError, Damaged):
                 await expiring
     raise AssertionError
 
@@ -51,18 +53,33 @@ async def _keep_expiring(settings: Settings) -> None:
     """
     roots = [Path(settings.state)] if settings.state else _default_roots(settings)
     with ExitStack() as stack:
-        stores = [
-            RocksStore(path)
+        paths = [
+            path
             for root in roots
-            if (folder := _first_free_folder(root, stack))
+            if (folder := _first_free_folder(root, stack)) and _is_current(folder)
             for path in folder.path.glob("*/*")
             if path.name.isdecimal()
         ]
-        for store in stores:
-            stack.callback(store.close, finish_purge=False)
+        stores = []
+        for path in paths:
+            with suppress(Damaged):  # The worker rebuilds it, once it has its broker.
+                stores.append(RocksStore(path))
+                stack.callback(stores[-1].close, finish_purge=False)
         while stores:
-            behind = [expiry.expire_slice(store, settings.rules, now_ms()) for store in stores]
-            await asyncio.sleep(0.001 if any(behind) else 1)
+            expired = [expiry.expire_slice(store, settings.rules, now_ms()) for store in stores]
+            await asyncio.sleep(0.001 if any(each.has_more for each in expired) else 1)
+
+
+def _is_current(folder: StateFolder) -> bool:
+    local = _facts_of(folder)
+    return local is not None and local.format == FORMAT
+
+
+def _facts_of(folder: StateFolder) -> Deployment | None:
+    try:
+        return folder.read_facts()
+    except UnreadableFacts:
+        return None
 
 
 def _default_roots(settings: Settings) -> list[Path]:
@@ -76,21 +93,39 @@ def _first_free_folder(root: Path, stack: ExitStack) -> StateFolder | None:
     return None
 
 
-def claim_folder(settings: Settings, deployment: Deployment) -> StateFolder:
+def claim_folder(settings: Settings, history: History) -> StateFolder:
     """The first numbered folder that no other worker holds, so that workers can share a disk."""
-    default = platformdirs.user_state_path("dejavox") / f"{settings.name}-{deployment.history}"
+    default = platformdirs.user_state_path("dejavox") / f"{settings.name}-{history.facts.history}"
     root = Path(settings.state) if settings.state else default
     for number in itertools.count():
-        try:
+        with suppress(FolderInUse):
             folder = StateFolder(root / f"worker-{number}")
-        except FolderInUse:
-            continue
-        local = folder.deployment(if_new=deployment.without_secret())
-        if local.history != deployment.history:
-            raise DejavoxError(
-                f"{folder.path} holds another history than this cluster's {settings.name}: its "
-                f"secret, settings or topics were different. To go on with the cluster's, or to "
-                f"begin a fresh history, delete that folder or name another with --state."
-            )
-        return folder
+            _prepare(folder, settings, history)
+            return folder
     raise AssertionError
+
+
+def _prepare(folder: StateFolder, settings: Settings, history: History) -> None:
+    """What cannot be trusted is discarded, and comes back from the changelogs."""
+    local = _facts_of(folder)
+    if local and local.history != history.facts.history:
+        raise DejavoxError(
+            f"{folder.path} holds another history than this cluster's {settings.name}: its "
+            f"secret, settings or topics were different. To go on with the cluster's, or to "
+            f"begin a fresh history, delete that folder or name another with --state."
+        )
+    buckets, campaigns = (
+        [path for path in folder.private(name).iterdir() if path.name.isdecimal()]
+        for name in ("buckets", "campaigns")
+    )
+    if local is None:
+        if buckets or campaigns:
+            log.warning("%s is missing or damaged, so the state is rebuilt.", folder.facts_file)
+        for path in buckets + campaigns:
+            tables.discard(path)
+        folder.write_facts(replace(history.facts, made_secret=None))
+    elif local.format < FORMAT:
+        # Migrating the buckets here would take minutes, and a recovery detects meanwhile.
+        for path in buckets:
+            tables.discard(path)
+    opening.migrate(folder, {path: int(path.name) for path in campaigns}, history, settings.rules)

@@ -1,107 +1,94 @@
-"""Faust tables whose partitions are Dejavox's RocksDB stores.
+"""The partitions of one stream that this worker holds, each a RocksDB folder named by its number.
 
-Faust assigns the changelog's partitions and drives recovery. The store is ours because Faust's
-reads one key at a time, writes RocksDB ahead of the changelog, and leaves revoked folders on disk.
-A changelog record is one sealed batch of writes, which recovery applies whole or not at all.
+Faust's own tables are not used. Their store writes RocksDB ahead of the changelog, and a worker
+that has any does nothing else until all of them are recovered.
 """
 
+import asyncio
 import shutil
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NoReturn
-
-import faust
-from faust.stores.base import Store
-from faust.types import TP
-from typing_extensions import override
 
 from dejavox.ingest.files import now_ms
+from dejavox.rules import Rules
+from dejavox.runtime.allowlist import AllowList
+from dejavox.runtime.changelog import Changelog
 from dejavox.runtime.partition import Partition
-from dejavox.runtime.topology import Topology
+from dejavox.runtime.topology import Place, Stream
+from dejavox.state.deployment import History
 from dejavox.state.rocks import RocksStore
-from dejavox_streams.exits import exit_or_restart
-from dejavox_streams.health import Health
-from dejavox_streams.inputs import Batch
+from dejavox.state.table import Table
 
 
-class PartitionedStore(Store[bytes, bytes]):
+class Held:
+    """One database, with the changelog that it is restored from."""
+
+    def __init__(self, path: Path, place: Place, history: History, rules: Rules) -> None:
+        self.place, self.store = place, RocksStore(path)
+        self.table = Table(self.store, rules.keep_ms, history.seal)
+        self.changelog = Changelog(self.table, place, history, rules)
+
+    def discard(self) -> None:
+        self.store.close(finish_purge=False)
+        discard(self.store.path)
+
+
+class Tables:
     def __init__(
-        self, table: "RocksTable", folder: Path, topology: Topology, health: Health
+        self, stream: Stream, folder: Path, history: History, rules: Rules, allow_list: AllowList
     ) -> None:
-        super().__init__("rocksdb://", table.app, table, table_name=table.name)
-        self.partitions: dict[TP, Partition] = {}
-        """By their partition of the changelog."""
-        self._databases: dict[TP, RocksStore] = {}
-        self._changelog = table.changelog_topic.get_topic_name()
-        self._folder, self._topology, self._health = folder, topology, health
+        self.stream, self._folder = stream, folder
+        self._history, self._rules, self._allow_list = history, rules, allow_list
+        self.held: dict[int, Held] = {}
+        self.partitions: dict[int, Partition] = {}
+        """What the agent works on: each partition that has been recovered, or else its preview."""
+        self._previews: dict[int, Held] = {}
 
-    def partition(self, number: int) -> Partition:
-        return self.partitions[TP(self._changelog, number)]
-
-    def close(self, keeping: Iterable[TP] = ()) -> None:
-        for tp in self.partitions.keys() - keeping:
-            del self.partitions[tp]
-            self._databases.pop(tp).close(finish_purge=False)
-
-    @override
-    async def on_rebalance(
-        self, assigned: set[TP], revoked: set[TP], newly_assigned: set[TP], generation_id: int = 0
-    ) -> None:
-        """Hold this worker's partitions and no others, on disk too."""
-        mine = {tp for tp in assigned if tp.topic == self._changelog}
-        self.close(keeping=mine)
+    def hold(self, numbers: Collection[int]) -> None:
+        """Hold these partitions and no others. None is ready for the agent yet."""
+        self.close(keeping=numbers)
         for path in self._folder.iterdir():
-            if path.name.isdecimal() and TP(self._changelog, int(path.name)) not in mine:
-                # Renamed first, so that a crash cannot leave half of a database under that name.
-                path.rename(path.with_suffix(".gone"))
-        for path in self._folder.glob("*.gone"):
-            shutil.rmtree(path)
-        for tp in mine - self.partitions.keys():
-            self._databases[tp] = RocksStore(self._folder / str(tp.partition))
-            self.partitions[tp] = Partition(self._databases[tp], self._topology, now_ms)
+            if path.suffix != ".gone" and path.name not in map(str, numbers):
+                discard(path)
+        for number in set(numbers) - self.held.keys():
+            self.held[number] = self._open(str(number), number)
 
-    @override
-    def persisted_offset(self, tp: TP) -> int | None:
-        return self._databases[tp].offset
+    def start_again(self, number: int) -> None:
+        """Replace a partition's database with an empty one."""
+        self.held.pop(number).discard()
+        self.held[number] = self._open(str(number), number)
 
-    @override
-    def apply_changelog_batch(self, batch: Iterable[Any], to_key: Any, to_value: Any) -> None:
-        try:
-            for event in batch:
-                fetched: Batch = event.value
-                # A batch that was on its way when a rebalance began stays in Faust's buffer until
-                # the next recovery, by when its partition may be another worker's.
-                if fetched.tp not in self.partitions:
-                    continue
-                records = ((record.value, record.timestamp) for record in fetched.records)
-                self.partitions[fetched.tp].restore(records, fetched.next_offset - 1)
-                self._health.progressed()
-        except Exception as error:  # Faust would log it, and go on with a hole in the state.
-            exit_or_restart(error)
+    def new_preview(self, number: int) -> Held:
+        """An empty database that stands in for the partition's own, until that is recovered."""
+        self._previews[number] = self._open(f"{number}-preview", number)
+        return self._previews[number]
 
-    def _by_partition_only(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise TypeError("Rows are read and written through a partition's Table")
+    def end_preview(self, number: int) -> None:
+        self._previews.pop(number).discard()
 
-    __getitem__ = __setitem__ = __delitem__ = _by_partition_only
-    reset_state = backup_partition = restore_backup = _by_partition_only
+    def partition_of(self, held: Held) -> Partition:
+        number = held.place.partition
+        is_partial = held is not self.held[number]
+        return Partition(
+            held.table, self._rules, now_ms, self._allow_list, number, is_partial=is_partial
+        )
 
-    @override
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(())
+    async def delete_discarded(self) -> None:
+        for path in list(self._folder.glob("*.gone")):
+            await asyncio.to_thread(shutil.rmtree, path, ignore_errors=True)
 
-    @override
-    def __len__(self) -> int:
-        return 0
+    def close(self, keeping: Collection[int] = ()) -> None:
+        self.partitions.clear()
+        for number in list(self._previews):
+            self.end_preview(number)
+        for number in self.held.keys() - set(keeping):
+            self.held.pop(number).store.close(finish_purge=False)
+
+    def _open(self, name: str, number: int) -> Held:
+        return Held(self._folder / name, Place(self.stream, number), self._history, self._rules)
 
 
-class RocksTable(faust.Table[bytes, bytes]):
-    def __init__(
-        self, app: faust.App, folder: Path, topology: Topology, health: Health, **options: Any
-    ) -> None:
-        # A buffer of 1 would make Faust go on reading the changelog after recovery.
-        super().__init__(app, name=folder.name, recovery_buffer_size=2, **options)
-        self.store = PartitionedStore(self, folder, topology, health)
-
-    @override
-    def _new_store(self) -> PartitionedStore:
-        return self.store
+def discard(path: Path) -> None:
+    """A folder is renamed first, so that a crash cannot leave half of a database under its name."""
+    path.rename(path.with_name(f"{path.name}-{uuid.uuid4().hex[:8]}.gone"))

@@ -21,6 +21,8 @@ class Topic:
     config: dict[str, str]
     private: bool = False
     """A private topic must have these partitions and this configuration. Others may be tuned."""
+    needed_for: str = ""
+    """If a worker can run without the topic, the command that then does not work."""
 
 
 class Topics:
@@ -31,9 +33,14 @@ class Topics:
         name = settings.name
         self.groups = (name, f"{name}.distortion")
         self.queries = settings.topic
+        self.results = (settings.results and settings.results.topic) or self.queries
+        self.users = (self.queries, self.results)
+        """The user's own topics."""
         self.alerts = f"{name}.alerts"
         self.flagged = f"{name}.flagged"
         self.dead_letters = f"{name}.dead-letters"
+        self.dismissals = f"{name}.dismissals"
+        self.receipts = f"private.{name}.receipts"
         self.postings = f"private.{name}.postings"
         self.buckets = f"private.{name}.buckets"
         self.matches = f"private.{name}.matches"
@@ -44,8 +51,11 @@ class Topics:
         topic: str = getattr(self, stream.value)
         return topic
 
+    def changelog_of(self, stream: "Stream") -> str:
+        return self.buckets if self.of(stream) == self.postings else self.campaigns
+
     def plan(self, partitions: int, campaign_partitions: int) -> list[Topic]:
-        write, own = ("Write",), ("Read", "Write", "DescribeConfigs")
+        read, write, own = ("Read",), ("Write",), ("Read", "Write", "DescribeConfigs")
         # Every row expires, so the changelogs need deletion by age and no compaction.
         expiring = {
             "cleanup.policy": "delete",
@@ -56,11 +66,15 @@ class Topics:
         }
         forever = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
         roomy = {"max.message.bytes": str(limits.MAX_RECORD_BYTES + 2**20)}
+        brief = {"retention.ms": "600000", "segment.ms": "600000"}
+        users = {self.results: "The verifier's results", self.queries: "Queries to the verifier"}
         return [
-            Topic(self.queries, "Queries to the verifier", ("Read",), partitions, roomy),
+            *(Topic(name, users[name], read, partitions, roomy) for name in reversed(users)),
             Topic(self.alerts, "Findings", write, 1, {}),
             Topic(self.flagged, "Verdicts on flagged queries", write, 1, {}),
             Topic(self.dead_letters, "Where unreadable records are", write, 1, {}),
+            Topic(self.dismissals, "Findings to close", read, 1, {}, needed_for="dismiss"),
+            Topic(self.receipts, "Answers for `serve`", write, 1, brief, needed_for="serve"),
             Topic(self.postings, "Fingerprints, by key", own, partitions, expiring, True),
             Topic(self.buckets, "The buckets' changelog", own, partitions, expiring, True),
             Topic(self.matches, "Matches, by tenant", own, campaign_partitions, expiring, True),

@@ -16,18 +16,24 @@ _WARN_AFTER_S = 20
 
 
 class Watchdog:
-    def __init__(self, health: Health, inputs: Inputs, consumer: Consumer) -> None:
+    def __init__(self, health: Health, inputs: Inputs, consumer: Consumer, queries: str) -> None:
         self._health, self._inputs, self._consumer = health, inputs, consumer
-        self._has_warned = False
+        self._queries, self._has_warned = queries, False
         inputs.on_finished.append(health.progressed)
 
     def check(self, *, has_state: bool) -> None:
-        health = self._health
-        if health.ready != self._inputs.is_open:
-            health.ready = self._inputs.is_open
+        health, queues = self._health, self._inputs.queues().values()
+        is_ready = self._inputs.is_open and not any(queue.is_held for queue in queues)
+        if health.ready != is_ready:
+            health.ready = is_ready
             self._log_readiness()
-        # Ticks keep a worker with state moving. One with none may simply be idle.
-        if self._inputs.is_busy or (health.ready and not has_state):
+        if self._inputs.is_open:
+            self._measure_lag(has_state=has_state)
+            self._look_for_queries_topic()
+        # Ticks keep a worker with state moving. One with none may simply be idle. And a rebalance
+        # waits for a stage that has work in hand, whose own health is watched apart.
+        is_busy = any(waiting.in_hand for waiting in self._inputs.topics.values())
+        if is_busy or (health.ready and not has_state):
             health.progressed()
         if self._has_warned != (health.quiet_s > _WARN_AFTER_S):
             self._has_warned = not self._has_warned
@@ -37,19 +43,30 @@ class Watchdog:
         if health.quiet_s > 2 * health.STALLED_AFTER_S:
             raise Interrupted(f"Nothing has moved for {health.quiet_s:.0f} s")
 
-    def measure_lag(self) -> None:
-        lag: Counter[str] = Counter()
-        for tp, offset in self._inputs.finished.items():
-            lag[tp.topic] += max(self._consumer.end_of(tp) - offset, 0)
-        for topic, waiting in self._inputs.topics.items():
-            metrics.LAG.labels(waiting.stage).set(lag[topic])
+    def _measure_lag(self, *, has_state: bool) -> None:
+        for waiting in self._inputs.topics.values():
+            queues = waiting.queues.items()
+            lag = sum(max(self._consumer.end_of(tp) - q.next_offset, 0) for tp, q in queues)
+            metrics.LAG.labels(waiting.stage).set(lag)
+        if has_state:
+            every = self._inputs.queues().values()
+            metrics.RECOVERING.set(sum(queue.is_held or queue.is_previewed for queue in every))
+
+    def _look_for_queries_topic(self) -> None:
+        is_missing = not self._consumer.topic_partitions(self._queries)
+        if is_missing != self._health.queries_topic_is_missing:
+            self._health.queries_topic_is_missing = is_missing
+            if is_missing:
+                log.error("The topic %s is gone, so no query is being checked.", self._queries)
+            else:
+                log.info("The topic %s is back.", self._queries)
 
     def _log_readiness(self) -> None:
         if not self._health.ready:
             log.info("Rebalancing.")
             return
         self._health.has_been_ready = True
-        counts = Counter(tp.topic for tp in self._consumer.assignment())
+        counts = Counter(tp.topic for tp in self._inputs.queues())
         held = (
             f"{waiting.stage} {counts[topic]}" for topic, waiting in self._inputs.topics.items()
         )

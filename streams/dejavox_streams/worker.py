@@ -2,19 +2,25 @@
 
 import asyncio
 import time
-from collections import ChainMap
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from pathlib import Path
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NoReturn
 
+from aiokafka import ConsumerRecord
 from faust.types import TP, TopicT
 
 from dejavox.alerts import Formatter
+from dejavox.ingest.files import now_ms
+from dejavox.runtime import expiry
+from dejavox.runtime.changelog import Changelog
 from dejavox.runtime.partition import Partition
-from dejavox.runtime.topology import Outgoing, Place, Stream, Topology, tick_record
+from dejavox.runtime.topology import Place, Stream
+from dejavox.runtime.wire import Outgoing, Wire
 from dejavox.settings import Settings
 from dejavox.stages.outputs import Output
-from dejavox_schemas.internal import Tick
+from dejavox.state.deployment import History
+from dejavox.state.seal import NotAuthentic
+from dejavox_schemas.internal import Parcel, Tick
 from dejavox_streams import connection, metrics
 from dejavox_streams.checkpoint import Checkpoint, Record
 from dejavox_streams.exits import exit_or_restart
@@ -22,12 +28,15 @@ from dejavox_streams.faust_patches.correctness import App, Consumer
 from dejavox_streams.health import Health
 from dejavox_streams.inputs import Inputs, Waiting
 from dejavox_streams.outbox import Outbox
-from dejavox_streams.tables import PartitionedStore, RocksTable
+from dejavox_streams.recovery import Recovery
+from dejavox_streams.tables import Tables
 from dejavox_streams.topics import Topics
 from dejavox_streams.watchdog import Watchdog
 
 _CHECKPOINT_EVERY_S = _EXPIRE_EVERY_S = 1
 _LONGEST_TICK_S = 10
+# A preview is for attacks that are under way. It leaves a backlog to the replay.
+_PREVIEWED_MS = 30_000
 
 
 class Worker:
@@ -35,52 +44,65 @@ class Worker:
         self,
         group: str,
         settings: Settings,
-        topology: Topology,
-        formatter: Formatter,
+        history: History,
         health: Health,
-        batch_records: int | None = None,
+        unusable_topics: Collection[str] = (),
     ) -> None:
-        self.settings, self.topology, self.topics = settings, topology, Topics(settings)
-        self._formatter, self._health = formatter, health
-        self._inputs = Inputs(batch_records)
+        """`unusable_topics` are optional ones that are missing, or that this user may not use."""
+        self.settings, self.topics, self._health = settings, Topics(settings), health
+        self._unusable_topics = unusable_topics
+        self._wire = Wire(history, Formatter(settings, history.secret), now_ms)
+        self._inputs, self._tables = Inputs(), list[Tables]()
+        self._inputs.on_open.append(self._begin_recovery)
         self.app = App(group, settings, self._inputs, before_revoking=self._finish_and_commit)
         assert isinstance(self.app.consumer, Consumer)
         self._consumer = self.app.consumer
         self._producer = connection.new_producer(settings)
         self._outbox = Outbox(self._producer)
-        self._stores: list[PartitionedStore] = []
-        self._partitions: ChainMap[TP, Partition] = ChainMap()
         self._checkpoint = Checkpoint(
-            self._inputs.finished, self._partitions, self._outbox, self._consumer
+            self._inputs.finished, self._changelogs, self._outbox, self._consumer
         )
-        self._watchdog = Watchdog(health, self._inputs, self._consumer)
+        self._restorer = connection.new_reader(settings)
+        self._recovery = Recovery(
+            self._restorer, self.topics, self._inputs, self.process, health.progressed
+        )
+        self._recovering: asyncio.Task[None] | None = None
+        self._watchdog = Watchdog(health, self._inputs, self._consumer, self.topics.queries)
         self._tick_callbacks: list[Callable[[], Awaitable[None]]] = []
+        self.on_parcel: Callable[[Place, Parcel], object] = lambda place, parcel: None
+        """It is shown each parcel that a stage is about to be given."""
 
-    def input(self, topic: str, stage: str) -> TopicT:
+    def input(self, topic: str, stage: str, stalled_after_s: float = 25) -> TopicT:
         """A Faust topic for an agent to read. Each event's value is a `Waiting`."""
-        self._inputs.topics[topic] = Waiting(self._inputs, stage)
-        return self._faust_topic(topic)
+        self._inputs.topics[topic] = waiting = Waiting(self._inputs, stage)
+        self._health.watch(stage, lambda: waiting.stalled_s, stalled_after_s)
+        # Faust neither decodes nor acknowledges its events, whose values are already objects.
+        return self.app.topic(topic, value_serializer="raw", acks=False)
 
-    def table(self, changelog: str, folder: Path) -> PartitionedStore:
-        topic = self._faust_topic(changelog)
-        table = RocksTable(self.app, folder, self.topology, self._health, changelog_topic=topic)
-        self.app.tables.add(table)
-        self._stores.append(table.store)
-        self._partitions.maps.append(table.store.partitions)
-        return table.store
+    def keep(self, tables: Tables) -> None:
+        """Hold the state of the partitions of that stream which the group gives this worker."""
+        self._tables.append(tables)
 
     def on_tick(self, callback: Callable[[], Awaitable[None]]) -> None:
         """Call it every few seconds, while this worker is consuming."""
         self._tick_callbacks.append(callback)
 
-    async def send(self, outputs: list[Output]) -> None:
-        """Send a stage's outputs where the topology says.
+    async def process(
+        self, stream: Stream, records: Iterable[tuple[Partition, ConsumerRecord]]
+    ) -> None:
+        """Give each record to its partition's stage, and send the outputs.
 
-        A stateful agent must call this with no await since its stage ran, or a checkpoint could
-        save the stage's writes without waiting for their outputs.
+        Nothing is awaited between the two, or a checkpoint could save a stage's writes without
+        waiting for its outputs.
         """
+        outputs, outgoing = self._wire.process(stream, self._parcels(stream, records))
         metrics.count(outputs)
-        await self._send_records(self.topology.serialise(outputs, self._formatter))
+        await self._send_records(outgoing)
+
+    async def send(self, outputs: list[Output]) -> None:
+        """Send the outputs of a stage that has no state."""
+        metrics.count(outputs)
+        await self._send_records(self._wire.serialise(outputs))
 
     async def send_ticks(
         self, stream: Stream, partitions: Iterable[int] | None = None, tick: Tick | None = None
@@ -88,14 +110,14 @@ class Worker:
         """By default, to each of this worker's own partitions of the stream."""
         if partitions is None:
             topic = self.topics.of(stream)
-            partitions = [tp.partition for tp in self._consumer.assignment() if tp.topic == topic]
-        await self._send_records(tick_record(Place(stream, n), tick) for n in partitions)
+            partitions = [tp.partition for tp in self._inputs.queues() if tp.topic == topic]
+        await self._send_records(self._wire.tick(Place(stream, n), tick) for n in partitions)
 
     async def run(self, stop: asyncio.Event) -> None:
         """Until `stop`. Then finish what is in hand, commit it, and leave the group."""
         self._health.progressed()
         expiring = _background(self._keep_expiring())
-        await self._producer.start()
+        await asyncio.gather(self._producer.start(), self._restorer.start())
         starting = asyncio.create_task(self.app.start())
         watching = _background(self._keep_watching(starting))
         ticking = _background(self._keep_ticking())
@@ -108,23 +130,52 @@ class Worker:
         await self._finish_and_commit()
         ticking.cancel()
         await self.app.stop()
-        await self._producer.stop()
+        await asyncio.gather(self._producer.stop(), self._restorer.stop())
         expiring.cancel()
-        for store in self._stores:
-            store.close()
+        for tables in self._tables:
+            tables.close()
+            await tables.delete_discarded()
 
-    def _faust_topic(self, name: str) -> TopicT:
-        """Faust neither decodes nor acknowledges its events, whose values are already objects."""
-        return self.app.topic(name, value_serializer="raw", acks=False)
+    def _parcels(
+        self, stream: Stream, records: Iterable[tuple[Partition, ConsumerRecord]]
+    ) -> Iterator[tuple[Partition, Parcel]]:
+        for partition, record in records:
+            place = Place(stream, record.partition)
+            try:
+                parcel = self._wire.open(
+                    place, record.offset, record.value or b"", record.timestamp
+                )
+            except NotAuthentic:
+                metrics.count_untrusted("unauthentic", record)
+                continue
+            if not (partition.is_partial and parcel.sent_ms < now_ms() - _PREVIEWED_MS):
+                self.on_parcel(place, parcel)
+                yield partition, parcel
+            if partition.is_partial:
+                partition.table.commit_all()
+
+    def _changelogs(self) -> dict[TP, Changelog]:
+        return {
+            TP(self.topics.changelog_of(tables.stream), number): held.changelog
+            for tables in self._tables
+            for number, held in tables.held.items()
+        }
 
     async def _send_records(self, records: Iterable[Outgoing]) -> None:
-        await self._outbox.send(
-            [Record(self.topics.of(r.stream), r.value, r.partition, r.key) for r in records]
-        )
+        sending = (Record(self.topics.of(r.stream), r.value, r.partition, r.key) for r in records)
+        await self._outbox.send([r for r in sending if r.topic not in self._unusable_topics])
+
+    def _begin_recovery(self) -> None:
+        stateful = [self.topics.of(tables.stream) for tables in self._tables]
+        for tp, queue in self._inputs.queues().items():
+            queue.is_held = tp.topic in stateful
+        self._recovering = _background(self._recovery.run(self._tables))
 
     async def _finish_and_commit(self) -> None:
         try:
             await self._inputs.close()
+            if self._recovering:
+                await self._recovering
             await self._checkpoint.run()
         except Exception as error:  # In a rebalance, aiokafka would log it and go on.
             exit_or_restart(error)
@@ -132,26 +183,27 @@ class Worker:
     async def _keep_checkpointing(self, stop: asyncio.Event) -> None:
         """It is never cancelled, because a checkpoint that is cut short cannot be run again."""
         while True:
-            try:
+            with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), _CHECKPOINT_EVERY_S)
                 return
-            except TimeoutError:
-                pass
             await self._checkpoint.run()
 
     async def _keep_expiring(self) -> NoReturn:
         """Slice after slice until nothing is left, with the agents running in between."""
         while True:
-            behind = [partition.expire_slice() for partition in self._partitions.values()]
-            await asyncio.sleep(0.001 if any(behind) else _EXPIRE_EVERY_S)
+            stores = [held.store for tables in self._tables for held in tables.held.values()]
+            expired = [expiry.expire_slice(s, self.settings.rules, now_ms()) for s in stores]
+            metrics.RESULTS.labels("expired").inc(sum(each.lone_results for each in expired))
+            for tables in self._tables:
+                await tables.delete_discarded()
+            await asyncio.sleep(0.001 if any(e.has_more for e in expired) else _EXPIRE_EVERY_S)
 
     async def _keep_ticking(self) -> NoReturn:
-        every_s, ticked_at = min(self.topology.rules.grace_ms / 2000, _LONGEST_TICK_S), 0.0
+        every_s, ticked_at = min(self.settings.rules.grace_ms / 2000, _LONGEST_TICK_S), 0.0
         while True:
             await asyncio.sleep(0.1)
             if self._health.ready and time.monotonic() - ticked_at >= every_s:
                 ticked_at = time.monotonic()
-                self._watchdog.measure_lag()
                 for callback in self._tick_callbacks:
                     await callback()
 
@@ -160,7 +212,7 @@ class Worker:
             await asyncio.sleep(0.1)
             if error := self.app.crash_reason or (starting.done() and starting.exception()):
                 raise error
-            self._watchdog.check(has_state=bool(self._partitions))
+            self._watchdog.check(has_state=any(tables.held for tables in self._tables))
 
 
 def _background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

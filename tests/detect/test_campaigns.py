@@ -13,7 +13,6 @@ from dejavox.audio import effects
 from dejavox.lab import situations
 from dejavox.lab.bench import Bench
 from dejavox.lab.evasion import splice
-from dejavox.matching import timing
 from dejavox.rules import Rules
 from dejavox.stages.campaign.stage import CampaignStage
 from dejavox.stages.cluster import bucket
@@ -22,9 +21,9 @@ from dejavox.stages.outputs import Evicted
 from dejavox.state.memory import MemoryStore
 from dejavox.state.table import Table
 from dejavox_schemas.finding import Activity, Finding, Kind, Severity
-from dejavox_schemas.internal import KeyKind, Link, Match, OneShotResult
+from dejavox_schemas.internal import Link, Match, OneShotResult
 from dejavox_schemas.public import Verdict
-from tests.support.embedded import Run, fingerprint
+from tests.support.embedded import Run, fingerprint, through_cluster
 from tests.support.speech import HOUR, probes, voice
 
 RULES = Rules()
@@ -49,16 +48,17 @@ def test_a_finding_opens_rises_and_closes(run):
     verdicts = [run(fingerprint(x, n, speaker="v", accepted=n == 12)) for n, x in enumerate(COPIES)]
     assert verdicts == 2 * ["clear"] + 8 * ["suspect"] + 4 * ["adversarial"]
     run.tick(24 * HOUR)
-    assert len(run.alerts) == 3
+    assert [alert.is_alert for alert in run.alerts] == [True, True, True, False]
     run.tick(24 * HOUR + 61)
     assert run.story == [
         ("CREATE", "probing", "MEDIUM", 3),
         ("UPDATE", "probing", "HIGH", 11),
         ("UPDATE", "probing", "CRITICAL", 13),
+        ("UPDATE", "probing", "CRITICAL", 14),
         ("CLOSE", "probing", "CRITICAL", 14),
     ]
     assert len({a.uid for a in run.alerts}) == 1
-    assert len({a.alert_id for a in run.alerts}) == 4
+    assert len({a.alert_id for a in run.alerts}) == 5
 
 
 def test_probes_at_rotating_accounts_are_a_replay_and_then_probing(run):
@@ -180,8 +180,8 @@ def test_a_flood_of_other_speech_does_not_push_a_pair_out_of_its_bucket():
     )
     clips = [*COPIES[:2], *(splice(speech, rng, 4) for _ in range(70)), COPIES[2]]
     stage = ClusterStage(table, RULES)
-    *earlier, last = (fingerprint(x, speaker="v").postings[0] for x in clips)
-    assert sum(evicted.rows for evicted in only(Evicted, through(stage, earlier))) > 15
+    *earlier, last = (fingerprint(x, speaker="v").posting for x in clips)
+    assert len(only(Evicted, through(stage, earlier))) > 15
     assert only(Match, through(stage, [last]))
 
 
@@ -201,27 +201,11 @@ def test_a_flood_keeps_few_rows_and_still_counts_every_query_and_sees_a_replay(r
     assert run.alerts[-1].count == 81
 
     table = Table(MemoryStore(), 1)
-    (own,) = zip(
-        *([p for p in f.postings if p.kind is KeyKind.SPEAKER] for f in fingerprints), strict=True
-    )
-    assert not only(Evicted, through(ClusterStage(table, RULES), own))
-    assert [row.number for row in bucket.read(table, own[0].key)] == [79, 78, 50]
-
-
-def test_a_flood_of_close_calls_keeps_to_fastdtws_budget_and_to_few_slots(monkeypatch):
-    calls, rng, table = [], np.random.default_rng(0), Table(MemoryStore(), 1)
-    monkeypatch.setattr(timing, "keeps_time", lambda *pair: calls.append(pair) or True)
-    monkeypatch.setattr(thresholds, "WAVEFORM_Z", np.inf)
-    rules, matched = Rules(match_score=1e9), 0
-    for n in range(120):
-        copy = effects.noise(X, rng.uniform(-0.5, 0.5), rng)
-        (own,) = (
-            p for p in fingerprint(copy, n, speaker="v").postings if p.kind is KeyKind.SPEAKER
-        )
-        matched += bool(only(Match, through(ClusterStage(table, rules), [own])))
-    assert matched > 110
-    assert 1 <= len(calls) <= 6
-    assert max(row.slot for row in bucket.read(table, own.key)) < thresholds.SPEAKER_BUCKET_ROWS
+    postings = [each.posting for each in fingerprints]
+    assert not only(Evicted, through_cluster(ClusterStage(table, RULES), postings))
+    kept = bucket.read(table, postings[0].key, bucket.HomeEntry)
+    assert [entry.number for entry in kept] == [79, 78, 77, 76, 50]
+    assert max(entry.slot for entry in kept) <= 5
 
 
 def test_a_recording_taken_for_a_prompt_still_cannot_probe_one_account():
@@ -237,14 +221,14 @@ def test_a_recording_taken_for_a_prompt_still_cannot_probe_one_account():
 
 
 ATTACK = [fingerprint(x, n, speaker=f"v{n % 2}") for n, x in enumerate(COPIES[:7])]
-POSTINGS = [posting for each in ATTACK for posting in each.postings]
+POSTINGS = [each.posting for each in ATTACK]
 
 
 @settings(max_examples=15)
 @given(st.permutations(POSTINGS), st.lists(st.sampled_from(POSTINGS), max_size=10), st.randoms())
 def test_order_and_redelivery_change_no_count(postings, again, random):
     buckets = ClusterStage(Table(MemoryStore(), 1), RULES)
-    matches = only(Match, through(buckets, [*postings, *again]))
+    matches = only(Match, through_cluster(buckets, [*postings, *again]))
     matches += random.sample(matches, 5)
     random.shuffle(matches)
     stage = CampaignStage(Table(MemoryStore(), 1), RULES)

@@ -7,13 +7,13 @@ from dejavox.features import anchors, harmonics, signature
 from dejavox.features.adlsh import ad_lsh
 from dejavox.features.analysis import analyse
 from dejavox.features.clip import concatenate
-from dejavox.features.fbank import fbank
+from dejavox.features.fbank import fbank, paper_fbank
 from tests.support.speech import voice
 
 
 def test_fbank_is_librosas():
     x = effects.noise(voice(1, 3), 30, np.random.default_rng(0))
-    paper, telephone = fbank(x)
+    paper, telephone = paper_fbank(x), fbank(x)
     options = {"y": x, "sr": 16_000, "n_fft": 2048, "hop_length": 512, "window": "hann"}
     expected = librosa.feature.melspectrogram(**options, n_mels=32, center=False)
     np.testing.assert_allclose(paper, np.log(expected.T + 1e-10), atol=1e-3)
@@ -25,7 +25,7 @@ def test_fbank_is_librosas():
     ("samples", "frames"), [(1, 0), (2047, 0), (2048, 1), (2559, 1), (2560, 2)]
 )
 def test_the_paper_uses_whole_frames_only(samples, frames):
-    assert fbank(np.ones(samples, np.float32))[0].shape == (frames, 32)
+    assert paper_fbank(np.ones(samples, np.float32)).shape == (frames, 32)
 
 
 def test_ad_lsh_known_answer():
@@ -36,7 +36,7 @@ def test_ad_lsh_known_answer():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_ad_lsh_is_algorithm_1(seed):
-    features = fbank(voice(seed))[0].astype(float)
+    features = paper_fbank(voice(seed)).astype(float)
     low, high = features.min(axis=0), features.max(axis=0)
     means = (2 * (features - low) / (high - low) - 1).mean(axis=0)
     assert ad_lsh(features.astype(np.float32)) == "".join("1" if m >= 0 else "0" for m in means)
@@ -44,7 +44,7 @@ def test_ad_lsh_is_algorithm_1(seed):
 
 
 def pattern(x):
-    return harmonics.speech(fbank(x)[1])
+    return harmonics.speech(fbank(x))
 
 
 def test_gain_changes_no_signature():
@@ -57,7 +57,7 @@ def test_gain_changes_no_signature():
 
 def anchors_of(x, secret):
     speech = pattern(x)
-    return anchors.anchors(speech.energies, speech.level, anchors.projections(secret))[0]
+    return anchors.anchors(speech.energies, speech.level, anchors.projections(secret))
 
 
 def keys(x, secret=b"a"):

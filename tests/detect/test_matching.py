@@ -16,7 +16,7 @@ from tests.support.speech import probes, voice
 
 
 def signed(x):
-    return signature.signature(harmonics.speech(fbank(x)[1]).energies)
+    return signature.signature(harmonics.speech(fbank(x)).energies)
 
 
 def plain_dtw(new, old):

@@ -11,7 +11,7 @@ from dejavox.audio.decode import decode
 from dejavox.audio.wav import to_wav
 from dejavox.demo import CLIPS
 from dejavox.features.adlsh import ad_lsh
-from dejavox.features.fbank import fbank
+from dejavox.features.fbank import paper_fbank
 from dejavox.lab.bench import Bench, LabFingerprinter
 from dejavox.matching import paper
 from dejavox.rules import Rules
@@ -23,7 +23,7 @@ def spoken(number):
 
 
 def algorithm_2(clips):
-    features = [fbank(decode(to_wav(x)))[0] for x in clips]
+    features = [paper_fbank(decode(to_wav(x))) for x in clips]
     buckets = defaultdict(list)
     for n, each in enumerate(features):
         buckets[ad_lsh(each)].append(n)
@@ -60,7 +60,7 @@ def test_final_clusters_are_algorithm_2s():
 
 
 def test_the_exact_bound_changes_no_answer():
-    clips = [fbank(x)[0].tobytes() for seed in (1, 2) for x in probes(voice(seed, 1), 2)]
+    clips = [paper_fbank(x).tobytes() for seed in (1, 2) for x in probes(voice(seed, 1), 2)]
     for a, b in itertools.combinations(clips, 2):
         distance = paper.distance(a, b)
         assert paper.is_similar(a, b, distance)

@@ -8,51 +8,58 @@ the worker dies between any two steps of a checkpoint, with or without its disk.
 import functools
 import random
 import shutil
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 
-import msgspec
 import orjson
 from faust.types import TP
+from msgspec.structs import replace
 
 from dejavox.alerts import Formatter
 from dejavox.ingest import records
-from dejavox.runtime import topology
+from dejavox.ingest.fields import ResultReading
+from dejavox.runtime import expiry, topology
 from dejavox.runtime.allowlist import AllowList
+from dejavox.runtime.changelog import Changelog, Stored
 from dejavox.runtime.partition import Partition
-from dejavox.runtime.topology import Place, Stream, Topology
-from dejavox.settings import Settings
+from dejavox.runtime.topology import Place, Stream
+from dejavox.runtime.wire import Wire
+from dejavox.settings import Results, Settings
 from dejavox.stages.fingerprint import Fingerprinter
+from dejavox.state.deployment import Deployment
 from dejavox.state.memory import MemoryStore
 from dejavox.state.rocks import RocksStore
-from dejavox_schemas.internal import Position, Tick, unpack
+from dejavox.state.table import Table
+from dejavox_schemas.internal import Position
 from dejavox_streams.checkpoint import Checkpoint, Record
 
 START_MS = 1_800_000_000_000
-SECRET = b"the driver's secret"
 QUERIES = "queries"
 PARTITIONS = {QUERIES: 3, Stream.POSTINGS: 3, Stream.MATCHES: 2}
 INPUTS = [TP(topic, n) for topic, count in PARTITIONS.items() for n in range(count)]
 STATEFUL = [tp for tp in INPUTS if tp.topic != QUERIES]
+SETTINGS = Settings(secret="the driver's secret", results=Results())
+HISTORY = Deployment.new(SETTINGS, 3, 2).unlock(SETTINGS, "", "")
 
-_fingerprinter = Fingerprinter(Settings().rules, SECRET)
+_reader, _fingerprinter = records.Reader(SETTINGS), Fingerprinter(SETTINGS.rules, HISTORY.secret)
 
 
 @functools.cache
 def fingerprint_of(value):
     """Decoding is most of the cost, so every schedule shares it. Records must give their time."""
     position = Position(QUERIES)
-    reading = records.Reader(Settings()).read(records.Record(value, position, 2 * START_MS))
+    reading = _reader.read_event(records.Record(value, position, 2 * START_MS))
+    if isinstance(reading, ResultReading):
+        return _fingerprinter.of_result(reading, position)
     return _fingerprinter.with_samples(reading, position, 2 * START_MS)[0]
 
 
 def _at(position, fingerprint):
-    replace = msgspec.structs.replace
-    query = fingerprint.query and replace(fingerprint.query, position=position)
-    postings = [replace(posting, query=query) for posting in fingerprint.postings]
-    return replace(fingerprint, position=position, postings=postings)
+    posting = fingerprint.posting
+    posting = posting and replace(posting, query=replace(posting.query, position=position))
+    return replace(fingerprint, position=position, posting=posting)
 
 
-def _changelog(tp):
+def changelog_of(tp):
     return TP(f"{tp.topic} changelog", tp.partition)
 
 
@@ -70,12 +77,6 @@ class _Until:
 
 
 class _MemoryDisk(MemoryStore):
-    offset = None
-
-    def apply(self, writes, offset=None):
-        super().apply(writes)
-        self.offset = offset
-
     def close(self):
         pass
 
@@ -129,7 +130,8 @@ class Driver:
         """With a folder, state is in RocksDB, and otherwise in memory."""
         self.random, self.now_ms = random.Random(seed), START_MS
         self.broker = Broker(lambda: self.now_ms)
-        self._folder, self._settings, self.disks = folder, settings, {}
+        self._folder, self._settings, self.disks = folder, {"results": {}} | settings, {}
+        self.lone_results, self.passed_over = 0, Counter()
         self._start()
 
     def send(self, values):
@@ -188,31 +190,36 @@ class Driver:
             step()
 
     def consume(self, tp, count):
-        """What an agent does with one batch."""
-        start, outputs = self._positions[tp], []
-        batch = self.broker.logs[tp][start : start + count]
-        for offset, (value, timestamp) in enumerate(batch, start):
-            if tp.topic == QUERIES:
-                fingerprint = _at(Position(*tp, offset), fingerprint_of(value))
-                outputs += topology.after_fingerprint(fingerprint)
-            else:
-                outputs += self.partition(tp).process(tp.topic, unpack(value), timestamp)
-        self._send(self._topology.serialise(outputs, self._formatter))
-        if Tick() in outputs:
-            self._send([topology.tick_record(Place(*tp))])
+        """What an agent does with one slice."""
+        start = self._positions[tp]
+        batch = list(enumerate(self.broker.logs[tp][start : start + count], start))
+        if tp.topic == QUERIES:
+            read = (
+                _at(Position(*tp, offset), fingerprint_of(value)) for offset, (value, _) in batch
+            )
+            self.publish(out for each in read for out in topology.after_fingerprint(each))
+        else:
+            parcels = (self.wire.open(Place(*tp), offset, *record) for offset, record in batch)
+            self._send(self.wire.process(tp.topic, ((self.partition(tp), p) for p in parcels))[1])
         self._positions[tp] = self._finished[tp] = start + len(batch)
 
+    def publish(self, outputs):
+        self._send(self.wire.serialise(outputs))
+
     def partition(self, tp):
-        return self._partitions[_changelog(tp)]
+        return self._partitions[tp]
 
     def tick(self):
-        self._topology.allow_list.refresh()
-        self._send(topology.tick_record(Place(*tp)) for tp in STATEFUL)
+        self._allow_list.refresh()
+        self._send(self.wire.tick(Place(*tp)) for tp in STATEFUL)
 
     def expire(self):
-        for partition in self._partitions.values():
-            while partition.expire_slice():
-                pass
+        for disk in self.disks.values():
+            while True:
+                expired = expiry.expire_slice(disk, self.rules, self.now_ms)
+                self.lone_results += expired.lone_results
+                if not expired.has_more:
+                    break
 
     def step_checkpoint(self):
         """Begin a checkpoint, or resume the one in progress until it next waits."""
@@ -246,27 +253,31 @@ class Driver:
 
     def _start(self):
         settings = Settings.parse(self._settings)
-        self._formatter = Formatter(settings, SECRET)
-        self._topology = Topology(
-            settings.rules,
-            AllowList(settings.allow),
-            PARTITIONS[Stream.POSTINGS],
-            PARTITIONS[Stream.MATCHES],
-        )
-        self._partitions = {_changelog(tp): self._recover(_changelog(tp)) for tp in STATEFUL}
+        self.rules, self._allow_list = settings.rules, AllowList(settings.allow)
+        self.wire = Wire(HISTORY, Formatter(settings, HISTORY.secret), lambda: self.now_ms)
+        self._partitions, self.changelogs = {}, {}
+        for tp in STATEFUL:
+            self._recover(tp)
         self._positions = {tp: self.broker.committed.get(tp, 0) for tp in INPUTS}
         self._finished, self._checkpoint = {}, None
-        self._checkpointer = Checkpoint(self._finished, self._partitions, self.broker, self.broker)
+        self._checkpointer = Checkpoint(
+            self._finished, lambda: self.changelogs, self.broker, self.broker
+        )
 
-    def _recover(self, changelog):
+    def _recover(self, tp):
         if self._folder:
             self._folder.mkdir(exist_ok=True)
-            self.disks[changelog] = RocksStore(self._folder / "-".join(map(str, changelog)))
-        disk, log = self.disks.setdefault(changelog, _MemoryDisk()), self.broker.logs[changelog]
-        partition = Partition(disk, self._topology, lambda: self.now_ms)
-        if missing := log[0 if disk.offset is None else disk.offset + 1 :]:
-            partition.restore(missing, len(log) - 1)
-        return partition
+            self.disks[tp] = RocksStore(self._folder / "-".join(map(str, tp)))
+        table = Table(self.disks.setdefault(tp, _MemoryDisk()), self.rules.keep_ms, HISTORY.seal)
+        changelog = Changelog(table, Place(*tp), HISTORY, self.rules)
+        log = self.broker.logs[changelog_of(tp)]
+        for offset in range(changelog.next_offset, len(log)):
+            self.passed_over[changelog.restore(Stored(offset, *log[offset]))] += 1
+        changelog.restored_to(len(log))
+        self.changelogs[changelog_of(tp)] = changelog
+        self._partitions[tp] = Partition(
+            table, self.rules, lambda: self.now_ms, self._allow_list, tp.partition
+        )
 
     def _send(self, outgoing):
         self.broker.queue([Record(*record) for record in outgoing])

@@ -3,6 +3,7 @@
 import pytest
 from faust.types import TP
 
+from dejavox.runtime import expiry
 from dejavox.runtime.topology import Stream
 from tests.driver.driver import Driver, fingerprint_of
 from tests.driver.outcome import CLOSE, CREATE, activities
@@ -12,11 +13,10 @@ ATTACK = [record(x, f"p{n}", time=T0, speaker="v") for n, x in enumerate(probes(
 
 
 def is_on_disk(driver, folder):
-    """Whether any file holds a bucket's key or a piece of a signature. This restarts the worker."""
+    """Whether any file holds the key of a bucket. This restarts the worker."""
     driver.crash()
-    postings = [posting for value in ATTACK for posting in fingerprint_of(value).postings]
-    pieces = {p.features[at : at + 20] for p in postings for at in range(0, 600, 50)}
-    marks = {piece for piece in pieces if len(set(piece)) > 12} | {p.key for p in postings}
+    postings = [fingerprint_of(value).posting for value in ATTACK]
+    marks = {each.key for posting in postings for each in (posting, *posting.anchored_keys)}
     files = [path.read_bytes() for path in folder.rglob("*") if path.is_file()]
     return any(mark in data for mark in marks for data in files)
 
@@ -49,9 +49,10 @@ def test_fingerprints_go_while_the_broker_is_away_and_the_finding_closes_later(d
 
 
 def test_an_idle_partition_asks_for_slice_after_slice_until_its_backlog_is_gone(driver):
-    partition, group = driver.partition(TP(Stream.POSTINGS, 0)), bytes(12)
-    partition.table.store.apply([(group, b"%d" % n, b"row", driver.now_ms) for n in range(20_500)])
-    assert partition.expire_slice()
-    assert len(partition.table.rows(group)) == 19_500
+    disk, group = driver.disks[TP(Stream.POSTINGS, 0)], bytes(12)
+    for batch in range(41):
+        disk.apply([(group + b"%d-%d" % (batch, n), b"row") for n in range(500)], driver.now_ms)
+    assert expiry.expire_slice(disk, driver.rules, driver.now_ms).has_more
+    assert len(disk.rows(group)) == 19_500
     driver.expire()
-    assert not partition.table.rows(group)
+    assert not disk.rows(group)

@@ -8,13 +8,12 @@ from dejavox.audio.wav import to_wav
 from dejavox.runtime.topology import Stream
 from dejavox.stages import hashing
 from dejavox.stages.campaign import review
-from dejavox_schemas.internal import Link, Match, Tick, pack
-from dejavox_streams.checkpoint import Record
+from dejavox_schemas.internal import Link, Match, Tick
 from tests.driver.driver import Driver, fingerprint_of
 from tests.driver.outcome import CLOSE, CREATE, activities
 from tests.support.speech import HOUR, T0, probes, record, voice
 
-CAMPAIGNS = TP(Stream.MATCHES, 0)
+CAMPAIGNS = TP(Stream.MATCHES, hashing.number("") % 2)
 
 
 def attack(seed):
@@ -24,15 +23,15 @@ def attack(seed):
 
 def open_findings(driver, count):
     """Matches go straight to the campaign stage, which spares fingerprinting so many attacks."""
-    posting = fingerprint_of(attack(0)[0]).postings[0]
+    posting = fingerprint_of(attack(0)[0]).posting
     matches = []
     for finding in range(count):
         first, *later = (
             msgspec.structs.replace(posting.query, query_hash=h, attempt_id=h, audio_hash=h)
             for h in (hashing.number(finding, n) for n in range(3))
         )
-        matches += [Match(Link.SIMILAR, q, first, *2 * [posting.features]) for q in later]
-    driver.broker.queue([Record(CAMPAIGNS.topic, value, 0) for value in pack(matches, 2**19)])
+        matches += [Match(Link.SIMILAR, q, first, *2 * [posting.views[0][0]]) for q in later]
+    driver.publish(matches)
     driver.settle()
     assert activities(driver.read(Stream.ALERTS)) == count * [[CREATE]]
 

@@ -9,7 +9,7 @@ import pytest
 from dejavox.alerts import Formatter
 from dejavox.runtime.topology import Stream
 from dejavox.settings import Settings
-from tests.driver.driver import Broker, Driver, fingerprint_of
+from tests.driver.driver import SETTINGS, Broker, Driver, fingerprint_of
 from tests.driver.outcome import outcome
 from tests.driver.traffic import Day
 from tests.support.embedded import Run
@@ -26,7 +26,7 @@ def days(traffic):
 @functools.cache
 def undisturbed(traffic):
     """The alerts of `scan` and the Python API, which get the queries once and in order."""
-    run = Run()
+    run = Run(SETTINGS.rules)
     for day in days(traffic):
         for value in day:
             run(fingerprint_of(value))

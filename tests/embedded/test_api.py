@@ -41,7 +41,7 @@ def test_a_time_in_the_future_means_now():
 def test_bad_input_is_a_verdict():
     with Detector() as detector:
         assert detector.check(Query(b"not audio")).verdict == "rejected"
-        assert "limit" in detector.check(query(COPIES[0], speaker="x" * 999)).reason
+        assert detector.check(query(COPIES[0], speaker="x" * 999)).verdict == "clear"
         assert detector.check(query(COPIES[0] * 0)).verdict == "unscorable"
     with pytest.raises(DejavoxError, match="closed"):
         detector.check(query(COPIES[0]))
@@ -73,15 +73,15 @@ def test_an_alert_whose_callback_fails_is_offered_again():
 
 
 def test_state_is_tied_to_its_secret_and_settings(tmp_path):
-    Detector(state=tmp_path, secret="one").close()
+    Detector(state=tmp_path, secret="the first secret").close()
     for options, cause in (
         ({"secret": "two"}, "secret"),
         ({}, "DEJAVOX_SECRET"),
-        ({"secret": "one", "profile": "paper"}, "profile is paper"),
+        ({"secret": "the first secret", "profile": "paper"}, "profile is paper"),
     ):
         with pytest.raises(DejavoxError, match=f"{cause}.*fresh history"):
             Detector(state=tmp_path, **options)
-    assert b"one" not in (tmp_path / "deployment.json").read_bytes()
+    assert b"the first secret" not in (tmp_path / "deployment.json").read_bytes()
 
 
 def test_a_mistyped_option_suggests_the_right_one():
@@ -90,7 +90,7 @@ def test_a_mistyped_option_suggests_the_right_one():
 
 
 def test_with_no_model_nothing_of_it_is_imported():
-    code = "import sys, dejavox, dejavox_agents.serve; dejavox.Detector(); print(*sys.modules)"
+    code = "import sys, dejavox, dejavox_agents.running; dejavox.Detector(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     unwanted = ("torch", "dejavox.oneshot", "dejavox.lab", "matplotlib")
     assert not [name for name in loaded if name.startswith(unwanted)]

@@ -8,6 +8,8 @@ import pytest
 
 from dejavox import Detector
 from dejavox.audio.wav import to_wav
+from dejavox.stages.keys import Keys
+from dejavox_schemas.internal import KeyKind
 from tests.support import ROOT, wait_for
 from tests.support.alerts import latest, members
 from tests.support.deployment import DEJAVOX, FRAGILE, dejavox, environment
@@ -115,11 +117,12 @@ def test_the_json_schemas_are_those_of_the_record_types(tmp_path):
 
 
 def holds_a_query(state):
-    """Whether any file has the account of the query that is in no finding."""
-    found = False
+    """Whether any file has the key of the account of the query that is in no finding."""
+    secret = orjson.loads((state / "deployment.json").read_bytes())["made_secret"]
+    key, found = Keys(secret.encode()).of_bucket("", KeyKind.SPEAKER, "a-bystander"), False
     for path in (state / "rows").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            found |= b"a-bystander" in path.read_bytes()
+            found |= key in path.read_bytes()
     return found
 
 

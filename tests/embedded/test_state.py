@@ -9,18 +9,21 @@ from hypothesis import strategies as st
 from dejavox import DejavoxError, Detector
 from dejavox.state.memory import MemoryStore
 from dejavox.state.rocks import RocksStore
+from dejavox.state.seal import Seal
 from dejavox.state.table import Table
 from tests.embedded import stored_state
 
+SEAL = Seal(b"secret", "history")
+
 groups = st.sampled_from([bytes(12), bytes(11) + b"\1", b"\xff" * 12])
-slots = st.sampled_from([b"a", b"b", b"ab"])
+slots = st.sampled_from([b"a", b"", b"ab", b"a long slot"])
 steps = st.one_of(
     st.tuples(st.just("put"), groups, slots, st.none() | st.binary(min_size=1, max_size=4)),
-    st.tuples(st.sampled_from(["seal", "commit", "wait"])),
+    st.tuples(st.sampled_from(["close", "commit", "wait"])),
 )
 
 
-def nothing_pinned(store, group, slot):
+def nothing_pinned(key):
     return False
 
 
@@ -29,19 +32,19 @@ def nothing_pinned(store, group, slot):
 @given(st.lists(steps, max_size=40))
 def test_a_table_behaves_as_a_dict_whose_rows_expire(tmp_path_factory, kind, script):
     store = MemoryStore() if kind == "memory" else RocksStore(tmp_path_factory.mktemp("rocks"))
-    table, model = Table(store, keep_ms=2), {}
+    table, model = Table(store, 2, SEAL if kind == "rocks" else None), {}
     for step, *arguments in script:
         if step == "put":
             table.put(*arguments)
             model[tuple(arguments[:2])] = (arguments[2], table.now_ms + 2)
-        elif step == "seal":
-            table.seal()
-        elif step == "commit" and table.sealed():
+        elif step == "close":
+            table.close_batch()
+        elif step == "commit" and table.closed_batches():
             table.commit(offset=0)
         elif step == "wait":
             table.commit_all()
             table.now_ms += 1
-            while store.sweep(table.now_ms, 2, nothing_pinned):
+            while store.sweep(table.now_ms, 2, nothing_pinned)[1]:
                 pass
             model = {row: kept for row, kept in model.items() if kept[1] > table.now_ms}
         for group in (bytes(12), bytes(11) + b"\1", b"\xff" * 12):
@@ -60,7 +63,7 @@ def test_a_purge_takes_the_bytes_off_the_disk(tmp_path):
     for now_ms, present in ((0, True), (50, True), (200, False)):
         store = RocksStore(tmp_path)
         if not now_ms:
-            store.apply([(bytes(12), b"slot", mark, 100)])
+            store.apply([(bytes(12) + b"slot", mark)], 100)
         store.sweep(now_ms, 10, nothing_pinned)
         store.purge(now_ms, every_ms=10)
         store.close()

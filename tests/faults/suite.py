@@ -10,7 +10,13 @@ import orjson
 from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
-from dejavox_schemas.internal import Posting, unpack
+from dejavox.rules import Rules
+from dejavox.runtime.changelog import Changelog, Stored
+from dejavox.runtime.topology import Partitioning, Place, Stream
+from dejavox.stages.cluster import homes
+from dejavox.state.memory import MemoryStore
+from dejavox.state.table import Table
+from dejavox_schemas.internal import Posting
 from tests.faults.traffic import PARTITIONS, Traffic
 from tests.support import wait_for
 from tests.support.alerts import latest
@@ -139,10 +145,8 @@ class Suite:
         """Ends the run. Returns the number of campaigns."""
         deployment, sent = self.deployment, self.traffic.sent
         names = {name for _, name in sent if name}
-        postings = (
-            m for value in deployment.values(deployment.private("postings")) for m in unpack(value)
-        )
-        assert {m.query.id for m in postings if isinstance(m, Posting)} == names
+        postings = (m for m in deployment.sent_messages(SECRET) if isinstance(m, Posting))
+        assert {posting.query.id for posting in postings if posting.views} == names
         junk = {self.traffic.places[n] for n, (_, name) in enumerate(sent) if name is None}
         assert {(d["partition"], d["offset"]) for d in deployment.read("dead-letters")} == junk
 
@@ -158,6 +162,7 @@ class Suite:
 
         # With a window of a second every finding closes, and gives its final count.
         self._stop(self.worker)
+        assert dejavox("topics", "change", *deployment.flags, "--window", "1s").returncode == 0
         self.worker = self._start(self.worker.state.name, "--window", "1s")
         wait_for(
             lambda: all(a["activity_id"] == 3 for a in latest(deployment.read("alerts"))), "closing"
@@ -167,9 +172,10 @@ class Suite:
         ids = defaultdict(set)
         for alert in alerts:
             uid, activity = alert["finding_info"]["uid"], alert["activity_id"]
-            ids[uid, activity, alert["severity"]].add(alert["metadata"]["uid"])
+            if activity != 2 or alert["is_alert"]:  # Each update on progress has an id of its own.
+                ids[uid, activity, alert["severity"]].add(alert["metadata"]["uid"])
         assert all(len(same) == 1 for same in ids.values())
-        self.repeated_alerts = len(alerts) - len(ids)
+        self.repeated_alerts = len(alerts) - len({alert["metadata"]["uid"] for alert in alerts})
         return len(latest(alerts))
 
     def _undisturbed(self):
@@ -183,12 +189,23 @@ class Suite:
         self.worker.ready()
         self.deployment.settle()
         # Every query is in the changelog, so any of these rounds could be recovered from it.
-        stored = b"".join(self.deployment.values(self.deployment.private("buckets")))
         names = {name for _, name in self.traffic.sent if name} - self._in_changelog
-        assert not [
-            name for name in names if bytes([0xA0 + len(name)]) + name.encode() not in stored
-        ]
+        tables = self._restored_buckets()
+        for posting in self.deployment.sent_messages(SECRET):
+            if isinstance(posting, Posting) and posting.query.id in names:
+                (place,) = Partitioning(PARTITIONS).places_of(posting)
+                home = homes.Homes(tables[place.partition], place.partition)
+                assert home.has(homes.number_of(posting.key, posting.query))
         self._in_changelog |= names
+
+    def _restored_buckets(self):
+        history = self.deployment.history(SECRET)
+        tables = [Table(MemoryStore(), 1, history.seal) for _ in range(PARTITIONS)]
+        for record in self.deployment.records(self.deployment.private("buckets")):
+            place = Place(Stream.POSTINGS, record.partition())
+            changelog = Changelog(tables[place.partition], place, history, Rules())
+            changelog.restore(Stored(record.offset(), record.value(), 0))
+        return tables
 
     def _start(self, state, *flags, wait=True):
         worker = self.deployment.start(

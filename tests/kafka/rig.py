@@ -2,27 +2,18 @@
 
 import asyncio
 from contextlib import asynccontextmanager
-from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
-import msgspec
 import pytest
 from aiokafka import ConsumerRecord, TopicPartition
 from faust.types import TP
 from yarl import URL
 
-from dejavox.alerts import Formatter
-from dejavox.ingest.files import now_ms
-from dejavox.runtime.allowlist import AllowList
-from dejavox.runtime.topology import Topology
 from dejavox.settings import Settings
-from dejavox.state.table import GROUP_BYTES
-from dejavox_streams import connection, inputs, outbox, tables, worker
+from dejavox_streams import connection, inputs, outbox, worker
 from dejavox_streams.health import Health
-from dejavox_streams.inputs import Batch
-
-GROUP = bytes(GROUP_BYTES)
+from tests.driver.driver import HISTORY
 
 
 class Exited(BaseException):
@@ -34,7 +25,7 @@ def stay_in_this_process(monkeypatch, tmp_path):
     def exit_or_restart(error):
         raise Exited(error)
 
-    for module in (inputs, outbox, tables, worker):
+    for module in (inputs, outbox, worker):
         monkeypatch.setattr(module, "exit_or_restart", exit_or_restart)
     monkeypatch.chdir(tmp_path)
 
@@ -85,28 +76,20 @@ class FakeClient:
 
 
 class Rig:
-    """A worker with one input and one table."""
+    """A worker with one input."""
 
     def __init__(self, settings):
-        topology = Topology(settings.rules, AllowList(None))
-        self.worker = worker.Worker(
-            settings.name, settings, topology, Formatter(settings, None), Health()
-        )
+        self.worker = worker.Worker(settings.name, settings, HISTORY, Health())
         self.app, self.consumer = self.worker.app, self.worker.app.consumer
-        self.input, self.changelog = TP(settings.topic, 0), TP("changelog", 0)
+        self.input, self.recovery = TP(settings.topic, 0), self.app.tables.recovery
         self.worker.input(settings.topic, stage="test")
         self.inputs, self.waiting = self.app.inputs, self.app.inputs.topics[settings.topic]
-        self.folder = Path("table").absolute()
-        self.folder.mkdir()
-        self.store = self.worker.table(self.changelog.topic, self.folder)
-        self.table, self.recovery = self.app.tables["table"], self.app.tables.recovery
         self.thread = self.consumer._thread
         self.client = self.thread._consumer = FakeClient()
         self.thread.call_thread = lambda method, *args, **options: method(*args, **options)
         self.app._fetcher = AsyncMock()
         self.app.topics.maybe_wait_for_subscriptions = AsyncMock()
         self.app.consumer_generation_id = 0
-        self._fetches, self.fetching, self.applying = asyncio.Queue(), None, None
 
     async def connect(self, *partitions):
         """Use the real broker, with these partitions assigned and the inputs open."""
@@ -119,17 +102,18 @@ class Rig:
         await self.client.start()
         self.client.assign([TopicPartition(*tp) for tp in partitions])
         self.consumer.resume_partitions(partitions)
-        self.inputs.open()
+        self.inputs.open(dict.fromkeys(partitions, 0))
 
     async def fetch(self):
         await self.consumer._getmany(self.consumer._active_partitions, 0.1)
 
     async def fetch_up_to(self, offset):
-        """Returns the input's batches."""
+        """Returns the input's records."""
         state = dict(self.thread.partition_states())[self.input]
         await until(lambda: state.has_valid_position and state.position == offset, self.fetch)
-        with self.waiting.take() as batches:
-            return batches
+        with self.waiting.take(100) as work:
+            work.done = len(work.records)
+        return work.records
 
     async def revoke(self):
         self.app.on_rebalance_start()
@@ -144,34 +128,15 @@ class Rig:
 
     async def rebalance(self):
         await self.revoke()
-        await self.assign(self.input, self.changelog)
+        await self.assign(self.input)
 
     async def end_recovery(self):
-        await self.recovery.on_recovery_completed(self.app.consumer_generation_id)
+        await self.recovery._resume_streams(self.app.consumer_generation_id)
 
-    def changelog_batch(self, offset, value=None):
-        """The record at each offset writes a row that is named after that offset."""
-        value = value or msgspec.msgpack.encode([(GROUP, b"%d" % offset, b"row", 0)])
-        record = ConsumerRecord(*self.changelog, offset, now_ms(), 0, None, value, None, 0, 0, ())
-        return Batch(self.changelog, [record], offset + 1)
 
-    async def begin_recovery(self, batches):
-        """Run Faust's own tasks that fetch and apply a changelog, as its recovery would."""
-        self.recovery._set_recovery_started()
-        self.recovery.flush_buffers()
-        self.recovery.active_highwaters[self.changelog] = batches[-1].next_offset - 1
-        await self.consumer.seek_wait({self.changelog: batches[0].next_offset - 1})
-        self.consumer.resume_partitions({self.changelog})
-        self.app.flow_control.resume()
-        self.consumer.resume_flow()
-        self._fetches.put_nowait({self.changelog: batches})
-        if not self.applying:
-            self.consumer._getmany = lambda **_: self._fetches.get()
-            self.applying = asyncio.create_task(self.recovery._slurp_changelogs(self.recovery))
-            self.fetching = asyncio.create_task(self.consumer._drain_messages(self.consumer))
-
-    def rows(self):
-        return sorted(self.store.partition(0).table.rows(GROUP))
+def batch(tp, *offsets):
+    records = [ConsumerRecord(*tp, offset, 0, 0, None, b"v", None, 0, 1, ()) for offset in offsets]
+    return inputs.Batch(tp, records, offsets[-1] + 1)
 
 
 @asynccontextmanager
@@ -183,11 +148,9 @@ async def new_rig(deployment=None):
         settings = Settings(broker=address, name=name, topic=topic)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(connection, "new_producer", lambda _: AsyncMock())
+        patch.setattr(connection, "new_reader", lambda _: AsyncMock(unsubscribe=Mock()))
         rig = Rig(settings)
     try:
-        await rig.app.tables._update_channels()
         yield rig
     finally:
         await rig.client.stop()
-        await rig.table.stop()
-        rig.store.close()

@@ -24,7 +24,7 @@ def test_erasing_everything_and_starting_again_with_a_new_secret(deployment):
 
     def close_findings():
         where = ("--broker", deployment.broker.address, "--name", deployment.name)
-        return dejavox("close-findings", *where, DEJAVOX_SECRET="old")
+        return dejavox("close-findings", *where, DEJAVOX_SECRET="the old secret")
 
     def assert_closes(count):
         closing = close_findings()
@@ -32,7 +32,7 @@ def test_erasing_everything_and_starting_again_with_a_new_secret(deployment):
         assert f"Findings closed: {count}." in closing.stderr
         assert uids(deployment, "Close") == uids(deployment, "Create")
 
-    worker, unfinished = start("old"), probes(voice(1), 5)
+    worker, unfinished = start("the old secret"), probes(voice(1), 5)
     send([*unfinished[:2], *probes(voice(2), 3), *probes(voice(3), 3)])
     refused = close_findings()
     assert refused.returncode == 2
@@ -48,7 +48,7 @@ def test_erasing_everything_and_starting_again_with_a_new_secret(deployment):
     assert deployment.read("alerts") == alerts
 
     # A worker's folder still has those findings open, until it reads the changelog.
-    worker = start("old")
+    worker = start("the old secret")
     send(probes(voice(4), 3))
     assert wait_for(lambda: worker.metric("dejavox_open_findings"), "a tick") == 1
     assert worker.stop() == 0
@@ -73,7 +73,7 @@ def test_erasing_everything_and_starting_again_with_a_new_secret(deployment):
 
     # The third copy would open a finding if the first two were remembered.
     earlier = len(deployment.read("alerts"))
-    start("new")
+    start("the new secret")
     send(unfinished[2:3])
     assert not deployment.read("alerts")[earlier:]
     send(unfinished[3:])

@@ -7,28 +7,26 @@ and its consumer thread would take, one at a time on one event loop, so that a r
 import ast
 import asyncio
 import inspect
+import struct
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import AsyncMock
 
 import pytest
+from aiokafka.consumer.fetcher import READ_COMMITTED, PartitionRecords
+from aiokafka.errors import KafkaError
+from aiokafka.record.memory_records import MemoryRecords
 from confluent_kafka import Producer
 from faust.types import TP
 
 from dejavox.ingest.files import now_ms
 from dejavox.settings import Settings
-from dejavox_streams import inputs, tables
-from dejavox_streams.faust_patches import correctness, speed
+from dejavox_streams import inputs
+from dejavox_streams.faust_patches import control_batches, correctness, speed
 from dejavox_streams.faust_patches.correctness import App, Consumer, ConsumerThread
-from dejavox_streams.inputs import Batch
-from dejavox_streams.tables import PartitionedStore, RocksTable
-from tests.kafka.rig import Exited, let_tasks_run, new_rig, until
+from tests.kafka.rig import batch, let_tasks_run, new_rig, until
 from tests.kafka.rig import stay_in_this_process as stay_in_this_process
-
-# A store must have these two because it is a Mapping. They replace nothing of Faust's.
-STUBS = {(PartitionedStore, "__iter__"), (PartitionedStore, "__len__")}
 
 
 class Scenario(NamedTuple):
@@ -37,8 +35,6 @@ class Scenario(NamedTuple):
     symptom: str
     """The message of the assertion that fails without the patch."""
     play: Callable
-    remove: Callable | None
-    """Takes the patch out, where deleting the method would take out more than the patch."""
 
     def __str__(self):
         return f"{self.owner.__name__}.{self.method}"
@@ -58,9 +54,9 @@ class Scenario(NamedTuple):
 SCENARIOS = []
 
 
-def scenario(owner, method, symptom, remove=None):
+def scenario(owner, method, symptom):
     def register(play):
-        SCENARIOS.append(Scenario(owner, method, symptom, play, remove))
+        SCENARIOS.append(Scenario(owner, method, symptom, play))
         return play
 
     return register
@@ -79,7 +75,7 @@ def in_a_transaction(deployment, value, *, commit):
 @scenario(App, "_create_directories", "a folder was made")
 async def starting_leaves_the_working_directory_alone(rig):
     await rig.app.on_first_start()
-    assert list(Path.cwd().iterdir()) == [rig.folder], "a folder was made"
+    assert list(Path.cwd().iterdir()) == [], "a folder was made"
 
 
 @scenario(App, "_new_transport", "the consumer is Faust's own")
@@ -122,7 +118,7 @@ async def a_recovery_that_a_rebalance_overtakes_opens_nothing(rig):
         await overtaken
 
     rig.app.topics.maybe_wait_for_subscriptions = finish_the_old_recovery
-    await rig.assign(rig.input, rig.changelog)
+    await rig.assign(rig.input)
     assert not rig.app.rebalancing  # Faust believes that the rebalance is over.
     assert not rig.inputs.is_open
     await rig.end_recovery()
@@ -133,16 +129,16 @@ async def a_recovery_that_a_rebalance_overtakes_opens_nothing(rig):
 async def a_rebalance_waits_for_the_work_in_hand(rig):
     await rig.rebalance()
     await rig.end_recovery()
-    rig.waiting.add(Batch(rig.input, [], 7))
-    with rig.waiting.take():
-        rig.waiting.add(Batch(rig.input, [], 9))
+    rig.waiting.add(batch(rig.input, 6))
+    with rig.waiting.take(9) as work:
+        work.done = 1
+        rig.waiting.add(batch(rig.input, 8))
         revoking = asyncio.create_task(rig.revoke())
         await let_tasks_run()
     await revoking
     assert rig.client.commits == {rig.input: 7}, "the work in hand was not committed"
     assert not rig.inputs.finished
-    with rig.waiting.take() as batches:
-        assert not batches
+    assert not await rig.waiting.has_work()
 
 
 @scenario(Consumer, "_getmany", "a paused partition was read")
@@ -154,7 +150,7 @@ async def nothing_is_read_while_every_partition_is_paused(rig, deployment):
     await rig.fetch()
     assert await rig.client.position(rig.input) == 0, "a paused partition was read"
     rig.consumer.resume_partitions({rig.input})
-    assert [r.value for batch in await rig.fetch_up_to(1) for r in batch.records] == [b"query"]
+    assert [record.value for record in await rig.fetch_up_to(1)] == [b"query"]
 
 
 @scenario(ConsumerThread, "_create_worker_consumer", "an aborted record was read")
@@ -162,7 +158,7 @@ async def aborted_records_are_not_read(rig, deployment):
     in_a_transaction(deployment, b"aborted", commit=False)
     in_a_transaction(deployment, b"committed", commit=True)
     await rig.connect(rig.input)
-    values = [record.value for batch in await rig.fetch_up_to(4) for record in batch.records]
+    values = [record.value for record in await rig.fetch_up_to(4)]
     assert values == [b"committed"], "an aborted record was read"
 
 
@@ -198,54 +194,6 @@ async def an_offset_reset_does_not_crash_the_worker(rig, deployment):
         raise AssertionError("Faust's check raised") from error
 
 
-@scenario(RocksTable, "_new_store", "the rows are not in RocksDB")
-async def recovery_fills_our_store(rig):
-    assert rig.table.data is rig.store, "the rows are not in RocksDB"
-    await rig.rebalance()
-    await rig.begin_recovery([rig.changelog_batch(offset) for offset in range(3)])
-    await let_tasks_run()
-    assert rig.rows() == [b"0", b"1", b"2"]
-
-
-@scenario(PartitionedStore, "persisted_offset", "recovery does not go on from the disk")
-async def recovery_goes_on_from_the_last_record_on_disk(rig):
-    await rig.table.on_rebalance({rig.changelog}, set(), {rig.changelog})
-    rig.store.partition(0).restore([], last_offset=41)
-    rig.store.close()
-    await rig.table.on_rebalance({rig.changelog}, set(), {rig.changelog})
-    with suppress(NotImplementedError):
-        rig.recovery.add_active(rig.table, rig.changelog)
-    offsets = rig.recovery.active_offsets
-    assert offsets == {rig.changelog: 41}, "recovery does not go on from the disk"
-
-
-def _let_the_error_reach_faust(monkeypatch):
-    def raise_again(error):
-        raise error
-
-    monkeypatch.setattr(tables, "exit_or_restart", raise_again)
-
-
-@scenario(PartitionedStore, "apply_changelog_batch", "it went on", _let_the_error_reach_faust)
-async def a_changelog_record_that_cannot_be_applied_stops_the_worker(rig):
-    await rig.rebalance()
-    await rig.begin_recovery([rig.changelog_batch(0, b"damaged"), rig.changelog_batch(1)])
-    await let_tasks_run()
-    assert rig.applying.done(), "it went on"
-    assert isinstance(rig.applying.exception(), Exited)
-
-
-@scenario(PartitionedStore, "on_rebalance", "the folders are not the assignment")
-async def the_disk_holds_the_assigned_partitions_and_no_others(rig):
-    for left_behind in ("5", "6.gone"):
-        (rig.folder / left_behind).mkdir()
-    for numbers in ([0, 1], [1, 2]):
-        await rig.table.on_rebalance({TP(rig.changelog.topic, n) for n in numbers}, set(), set())
-        folders = sorted(path.name for path in rig.folder.iterdir())
-        assert folders == list(map(str, numbers)), "the folders are not the assignment"
-        assert sorted(tp.partition for tp in rig.store.partitions) == numbers
-
-
 @pytest.mark.parametrize("case", SCENARIOS, ids=str)
 def test_the_scenario_passes_with_its_patch(case, request):
     case.run(request)
@@ -253,10 +201,7 @@ def test_the_scenario_passes_with_its_patch(case, request):
 
 @pytest.mark.parametrize("case", SCENARIOS, ids=str)
 def test_the_scenario_fails_without_its_patch(case, request, monkeypatch):
-    if case.remove:
-        case.remove(monkeypatch)
-    else:
-        monkeypatch.delattr(case.owner, case.method)
+    monkeypatch.delattr(case.owner, case.method)
     with pytest.raises(AssertionError, match=f"^{case.symptom}"):
         case.run(request)
 
@@ -278,17 +223,17 @@ def is_in_faust(owner, method):
 
 
 def test_every_correctness_patch_has_a_scenario():
-    assert overrides(correctness, tables) - STUBS == {(s.owner, s.method) for s in SCENARIOS}
+    assert overrides(correctness) == {(s.owner, s.method) for s in SCENARIOS}
 
 
 def test_every_patch_overrides_a_method_that_faust_has():
     """If Faust renamed one, its patch would be switched off in silence."""
-    patches = overrides(correctness, speed, tables) - STUBS
+    patches = overrides(correctness, speed)
     assert [patch for patch in patches if not is_in_faust(*patch)] == []
 
 
 def test_no_method_overrides_faust_unmarked():
-    marked = overrides(correctness, speed, tables)
+    marked = overrides(correctness, speed)
     unmarked = [
         (owner, name)
         for owner in {owner for owner, _ in marked}
@@ -297,3 +242,21 @@ def test_no_method_overrides_faust_unmarked():
         if is_in_faust(owner, name) and (owner, name) not in marked
     ]
     assert unmarked == []
+
+
+def after_an_empty_control_batch():
+    """The offset that a consumer goes on from. The batch is only a header, with no record in it."""
+    is_transactional_control, producer_id = 0x30, 7
+    fields = (0, 2, 0, is_transactional_control, 0, 0, 0, producer_id, 0, -1, 0)
+    header = struct.pack(">ibIhiqqqhii", *fields)
+    records = MemoryRecords(struct.pack(">qi", 41, len(header)) + header)
+    fetched = PartitionRecords(TP("t", 0), records, [], 41, None, None, False, READ_COMMITTED)
+    assert list(fetched) == []
+    return fetched.next_fetch_offset
+
+
+def test_an_empty_control_batch_is_passed_over_but_only_with_its_patch(monkeypatch):
+    assert after_an_empty_control_batch() == 42
+    monkeypatch.setattr(PartitionRecords, "_contains_abort_marker", control_batches.unpatched)
+    with pytest.raises(KafkaError, match="did not contain any records"):
+        after_an_empty_control_batch()

@@ -9,47 +9,20 @@ from unittest.mock import AsyncMock
 import pytest
 
 from dejavox_streams.checkpoint import Record
-from dejavox_streams.inputs import Batch
 from dejavox_streams.outbox import Outbox
-from tests.kafka.rig import Exited, let_tasks_run, new_rig
+from tests.kafka.rig import Exited, batch, let_tasks_run, new_rig
 from tests.kafka.rig import stay_in_this_process as stay_in_this_process
-
-
-@pytest.mark.parametrize("keeps_the_partition", [True, False])
-@pytest.mark.parametrize("turns", range(2, 14))
-def test_a_rebalance_at_any_moment_of_a_recovery_does_no_harm(turns, keeps_the_partition):
-    """A rebalance clears Faust's queue of changelog events, but not an event that has left it."""
-
-    async def play():
-        async with new_rig() as rig:
-            await rig.rebalance()
-            batches = [rig.changelog_batch(offset) for offset in range(8)]
-            await rig.begin_recovery(batches)
-            for _ in range(turns):
-                await asyncio.sleep(0)
-            if not keeps_the_partition:
-                await rig.revoke()
-                await let_tasks_run()
-                await rig.assign(rig.input)
-                rig.recovery.flush_buffers()
-            await rig.revoke()
-            await let_tasks_run()
-            await rig.assign(rig.input, rig.changelog)
-            await rig.begin_recovery(batches[rig.recovery.active_offsets[rig.changelog] or 0 :])
-            await let_tasks_run()
-            assert rig.rows() == [b"%d" % offset for offset in range(8)]
-
-    asyncio.run(play())
 
 
 def test_an_agent_that_raises_stops_the_worker_and_finishes_nothing():
     async def play():
         async with new_rig() as rig:
-            rig.inputs.open()
-            rig.waiting.add(Batch(rig.input, [], 7))
-            with pytest.raises(Exited, match="a bug"), rig.waiting.take():
+            rig.inputs.open({rig.input: 0})
+            rig.waiting.add(batch(rig.input, 0))
+            with pytest.raises(Exited, match="a bug"), rig.waiting.take(1) as work:
+                work.done = 1
                 raise ValueError("a bug")
-            assert not rig.inputs.finished
+            assert rig.inputs.finished == {rig.input: 0}
 
     asyncio.run(play())
 

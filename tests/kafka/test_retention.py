@@ -3,22 +3,21 @@ import shutil
 
 import pytest
 
-from dejavox_schemas.internal import Posting, unpack
+from dejavox_schemas.internal import KeyPosting, Posting
 from tests.support import wait_for
 from tests.support.alerts import latest
 from tests.support.broker import Broker
-from tests.support.deployment import Deployment
+from tests.support.deployment import Deployment, dejavox
 from tests.support.speech import probes, record, voice
 
 FLAGS = ("--window", "12s", "--partitions", 2)
 
 
 def fingerprint_marks(deployment):
-    """Bytes by which to recognise the fingerprints that have been made so far."""
-    values = deployment.values(deployment.private("postings"))
-    sent = [m for value in values for m in unpack(value) if isinstance(m, Posting)]
-    pieces = {p.features[at : at + 20] for p in sent for at in range(0, len(p.features) - 20, 100)}
-    return {piece for piece in pieces if len(set(piece)) > 12} | {p.key for p in sent}
+    """Bytes by which to recognise what is stored: buckets' keys, and pieces of sealed records."""
+    keys = {m.key for m in deployment.sent_messages() if isinstance(m, Posting | KeyPosting)}
+    topics = map(deployment.private, ("postings", "buckets", "matches", "campaigns"))
+    return keys | {v[-20:] for topic in topics for v in deployment.values(topic) if len(v) > 500}
 
 
 def every_disk(deployment):
@@ -101,6 +100,7 @@ def test_a_finding_is_closed_once_after_a_restart_with_a_longer_window(deploymen
     wait_for(lambda: deployment.read("alerts"), "the finding to open")
     assert worker.stop() == 0
 
+    assert dejavox("topics", "change", *deployment.flags, "--window", "30s").returncode == 0
     worker = deployment.start("--window", "30s", state="state").ready()
     wait_for(lambda: latest(deployment.read("alerts"))[0]["activity_name"] == "Close", "its close")
     deployment.settle()

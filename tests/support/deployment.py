@@ -1,5 +1,6 @@
 """Real worker processes on a real broker, watched through librdkafka: a client that is not ours."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -15,6 +16,10 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, Topi
 from confluent_kafka.admin import AdminClient, NewTopic
 from prometheus_client.parser import text_string_to_metric_families
 
+from dejavox.runtime.topology import Place, Stream
+from dejavox.runtime.wire import Wire
+from dejavox.settings import Settings
+from dejavox_streams import facts
 from tests.support import wait_for
 from tests.support.broker import free_port
 
@@ -64,7 +69,7 @@ class WorkerProcess:
             ) as answer:
                 return answer.status, answer.read().decode()
         except urllib.error.HTTPError as error:
-            return error.code, ""
+            return error.code, error.read().decode()
         except OSError:
             return None, ""
 
@@ -121,10 +126,10 @@ class Deployment:
         """Until these workers' disks hold every partition once, and nothing more."""
 
         def shared():
-            held = [[int(p.stem) for p in w.state.glob("worker-0/buckets/*")] for w in workers]
-            everything = sorted(number for numbers in held for number in numbers)
+            held = [[p.name for p in w.state.glob("worker-0/buckets/*")] for w in workers]
+            everything = sorted(name for names in held for name in names)
             ready = all(worker.is_ready() for worker in workers)
-            return ready and all(held) and everything == list(range(partitions))
+            return ready and all(held) and everything == sorted(map(str, range(partitions)))
 
         wait_for(shared, f"{len(workers)} workers to share the partitions", 180)
 
@@ -167,8 +172,13 @@ class Deployment:
 
     def settle(self, timeout=120):
         """Until every stage has committed all that the one before it sent."""
-        for topic in (self.topic, self.private("postings"), self.private("matches")):
+        last = None
+        # The cluster stage writes to its own topic, and a query passes through that four times.
+        for topic in (self.topic, *4 * [self.private("postings")], self.private("matches")):
             ends = self.ends(topic)
+            if (topic, ends) == last:
+                continue
+            last = topic, ends
 
             def caught_up(topic=topic, ends=ends):
                 assert any(w.process.poll() is None for w in self.workers), self.logs()
@@ -179,6 +189,9 @@ class Deployment:
             wait_for(caught_up, f"commits to reach the end of {topic}", timeout)
 
     def values(self, topic):
+        return [record.value() for record in self.records(topic)]
+
+    def records(self, topic):
         options = {
             "group.id": "reader",
             "enable.partition.eof": True,
@@ -189,16 +202,31 @@ class Deployment:
         consumer = Consumer(self.client | options)
         unread = set(range(len(self.ends(topic))))
         consumer.assign([TopicPartition(topic, p, -2) for p in unread])
-        values = []
+        records = []
         while unread:
             message = consumer.poll(60)
             if message.error():
                 assert message.error().code() == KafkaError._PARTITION_EOF
                 unread.discard(message.partition())
             else:
-                values.append(message.value())
+                records.append(message)
         consumer.close()
-        return values
+        return records
+
+    def history(self, secret=None):
+        settings = Settings(broker=self.broker.address, name=self.name, secret=secret)
+        return asyncio.run(facts.unlock(settings))
+
+    def sent_messages(self, secret=None):
+        """Every message on the postings topic, opened as a worker would open it."""
+        wire = Wire(self.history(secret), None, None)
+        return [
+            message
+            for record in self.records(self.private("postings"))
+            for message in wire.open(
+                Place(Stream.POSTINGS, record.partition()), record.offset(), record.value(), 0
+            ).messages
+        ]
 
     def read(self, suffix):
         return [orjson.loads(value) for value in self.values(f"{self.name}.{suffix}")]

@@ -22,6 +22,7 @@ def _fragile_open(file, *arguments, **options):
 
 # At the top level, so that the decoding child does it too.
 av.open, limits.MAX_CPU_SECONDS = _fragile_open, 3
+limits.MAX_WALL_SECONDS, limits.MAX_MODEL_SECONDS = 10, 5
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -5,9 +5,11 @@ import hmac
 import msgspec
 
 from dejavox.alerts import cef, ecs, ocsf
+from dejavox.alerts.terms import json_line
 from dejavox.ingest.addresses import address
 from dejavox.settings import Settings
 from dejavox_schemas.finding import Finding, Member
+from dejavox_schemas.public import Verdict
 
 # Splunk cuts events at 10,000 bytes.
 MAX_BYTES = 9_900
@@ -31,6 +33,14 @@ class Formatter:
         if listed < min(len(members), _FEWEST_MEMBERS):
             line, _ = self._fit(finding, [_shorten(member) for member in members])
         return line
+
+    def verdict(self, verdict: Verdict) -> bytes:
+        """As the flagged topic carries it."""
+        if secret := self._secret:
+            speaker = verdict.speaker and pseudonym(verdict.speaker, secret)
+            call = verdict.call and pseudonym(verdict.call, secret, "call")
+            verdict = msgspec.structs.replace(verdict, speaker=speaker, call=call)
+        return json_line(verdict)
 
     def _fit(self, finding: Finding, members: list[Member]) -> tuple[bytes, int]:
         """Members are left out of the middle of the list until the line fits."""

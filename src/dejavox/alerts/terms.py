@@ -16,7 +16,7 @@ TITLES = {
     Kind.PROBING: "Adversarial probing of speaker recognition",
     Kind.REPLAY: "Replayed voice recording",
     Kind.BACKGROUND: "Background audio shared by many callers",
-    Kind.UNSCORABLE: "Queries at one account cannot be checked",
+    Kind.UNSCORABLE: "Queries cannot be checked",
     Kind.ONE_SHOT: "Possible adversarial example",
     Kind.HEARTBEAT: "Dejavox heartbeat",
     Kind.TEST: "Dejavox test finding",

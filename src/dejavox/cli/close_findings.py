@@ -11,8 +11,8 @@ from dejavox.cli.terminal import say
 from dejavox.errors import DejavoxError
 from dejavox.ingest.files import now_ms
 from dejavox.runtime.embedded import Embedded
+from dejavox.runtime.opening import open_state
 from dejavox.settings import Settings
-from dejavox.state.folder import open_state
 from dejavox_schemas.finding import Activity, Finding
 from dejavox_streams import closing
 
@@ -47,8 +47,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _close_in_folder(settings: Settings) -> int:
     closed = 0
-    with open_state(settings) as (store, secret):
-        formatter, embedded = Formatter(settings, secret), Embedded(settings.rules, now_ms, store)
+    with open_state(settings) as (table, secret):
+        formatter, embedded = Formatter(settings, secret), Embedded(settings.rules, now_ms, table)
 
         def publish(finding: Finding) -> None:
             nonlocal closed

@@ -9,7 +9,7 @@ from typing import Any
 
 from dejavox.errors import DejavoxError
 from dejavox.ingest.fields import FIELDS
-from dejavox.settings import ABOUT, CHOICES, SECRETS, Settings, check_name
+from dejavox.settings import ABOUT, CHOICES, SECRETS, Results, Settings, check_name
 
 DETECTION = ("profile", "window", "secret", "match_score", "close_score", "paper_distance")
 RECORDS = ("envelope", "encoding", "sample_rate", "channels", "channel")
@@ -19,7 +19,7 @@ ALERTS = ("format", "pseudonymise")
 
 _PREFIX = "DEJAVOX_"
 _NAMES = [*ABOUT, *(f"{name}_file" for name in SECRETS)]
-_TABLES = ("fields", "filter", "decisions")
+_TABLES = ("fields", "filter", "decisions", "results")
 _PATHS = ("state", "allow", "calibration", "enrol", "registry_ca", "tls_ca", "tls_cert", "tls_key")
 _ONNX = ("model", ".onnx")
 # Kubernetes sets these in every pod for a service whose name begins with "dejavox".
@@ -96,6 +96,11 @@ def _table(name: str, table: object) -> object:
     """TOML puts a setting written below a table inside it, where it would filter out everything."""
     if not isinstance(table, dict):
         return table
+    if name == "results":
+        parts = {_name(key): value for key, value in table.items()}
+        for key in parts:
+            check_name(key, Results.__struct_fields__, "part of [results]")
+        return {key: _table(key, value) for key, value in parts.items()}
     table = _flatten(table)
     if name == "fields":
         table = {_name(field): where for field, where in table.items()}

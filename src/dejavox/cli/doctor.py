@@ -12,9 +12,15 @@ from dejavox.errors import DejavoxError
 from dejavox.ingest.files import Inputs
 from dejavox.ingest.records import Record
 from dejavox.settings import Settings
-from dejavox_streams import checkup, connection, provision
+from dejavox.state.deployment import Deployment
+from dejavox_streams import checkup, connection, facts
 from dejavox_streams.records import to_record
 from dejavox_streams.topics import Topics
+
+_MADE_SECRET = (
+    "A secret that Dejavox makes itself lies in the cluster beside the data, in {}. Whoever can "
+    "read that topic can open the sealed state. Set DEJAVOX_SECRET when you start a deployment."
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -60,10 +66,15 @@ def _topics(settings: Settings) -> Iterator[Remark]:
         yield "note", "`dejavox topics` prints the commands for an administrator."
     else:
         yield "ok", "Every topic and every right is as a worker needs it."
-        if known := asyncio.run(provision.read_deployment(settings)):
-            where = f"the topic {Topics(settings).deployment}"
-            known.secret_for(settings, where, provision.START_AFRESH)
-            yield "ok", "The settings and the secret match the stored history."
+    known = None if report.is_denied else asyncio.run(facts.read(settings))
+    if known:
+        asyncio.run(facts.unlock(settings))
+        facts.require_agreement(settings, known)
+        yield "ok", "The settings and the secret match the stored history."
+    else:
+        Deployment.new(settings)  # This refuses a short secret.
+    if known.made_secret if known else not settings.secret:
+        yield "note", _MADE_SECRET.format(Topics(settings).deployment)
 
 
 def _records(records: list[Record], settings: Settings) -> Iterator[Remark]:

@@ -19,7 +19,7 @@ _COMMANDS = {
     "explain": "write a page that shows why a finding was made",
     "close-findings": "close every open finding, before erasing the history",
     "doctor": "check the connection, rights, topics and record mapping",
-    "topics": "print, create or check the topics and their ACLs",
+    "topics": "print, create or check the topics and their ACLs, or change the window",
     "evaluate": "measure detection on a speech corpus, and write a report",
     "tune": "choose thresholds from your genuine traffic",
     "calibrate": "fit the one-shot detector to your speaker model",

@@ -2,9 +2,12 @@
 
 import argparse
 import asyncio
+import os
 
 from dejavox.cli import config
 from dejavox.cli.terminal import start_logging
+
+_FAUST_VARIABLES = ("FAUST_", "F_", "DJANGO_SETTINGS_MODULE", "NO_CYTHON", "DEVLOG")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +30,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     settings = config.load(options)
     start_logging(verbose=options.verbose)
-    from dejavox_agents.serve import serve  # Slow, and not needed for --help or a wrong setting.
+    # Faust reads these as it is imported, and no variable but our own may change a worker.
+    for name in [name for name in os.environ if name.startswith(_FAUST_VARIABLES)]:
+        del os.environ[name]
+    from dejavox_agents.running import run_worker  # Slow, and not needed for a wrong setting.
 
-    asyncio.run(serve(settings))
+    asyncio.run(run_worker(settings))
     return 0

@@ -15,7 +15,7 @@ from dejavox.errors import DejavoxError
 from dejavox.ingest import chunks
 from dejavox.ingest.files import Inputs, now_ms
 from dejavox.runtime.decoder_pool import DecoderPool
-from dejavox.state.folder import open_state
+from dejavox.runtime.opening import open_state
 from dejavox_schemas.finding import Activity, Finding
 
 # With no state there is nothing for a secret to protect, and a fixed one makes runs repeatable.
@@ -53,9 +53,9 @@ def run(options: argparse.Namespace) -> int:
     grown: set[str | None] = set()
     started, watch = time.monotonic(), chunks.ChunkWatch()
     with ExitStack() as stack:
-        store, secret = None, (settings.secret or _FIXED_SECRET).encode()
+        table, secret = None, (settings.secret or _FIXED_SECRET).encode()
         if settings.state:
-            store, secret = stack.enter_context(open_state(settings))
+            table, secret = stack.enter_context(open_state(settings))
         elif settings.pseudonymise and not settings.secret:
             raise DejavoxError("Pseudonyms need a secret: set DEJAVOX_SECRET, or use --state.")
         decoder = stack.enter_context(closing(DecoderPool(settings, secret, options.jobs)))
@@ -77,12 +77,17 @@ def run(options: argparse.Namespace) -> int:
         # This is slow to load, so it loads while the first decoding process starts.
         from dejavox.runtime.embedded import Embedded
 
-        embedded = Embedded(settings.rules, now_ms, store, settings.allow)
+        embedded = Embedded(settings.rules, now_ms, table, settings.allow)
         progress = stack.enter_context(progress_bar("records"))
         for fingerprint in decoder(inputs, on_idle):
             progress.update()
             if fingerprint.outcome == "filtered":
                 outcomes["filtered out"] += 1
+                continue
+            if fingerprint.outcome == "result":
+                outcomes["results"] += 1
+                embedded.add(fingerprint)
+                embedded.deliver(publish)
                 continue
             if watch.began(fingerprint.reason):
                 say(chunks.ADVICE)
@@ -108,6 +113,8 @@ def run(options: argparse.Namespace) -> int:
     if dropped:
         fields = ", ".join(f"{name} in {count:,}" for name, count in dropped.most_common())
         say(f"Fields dropped or cut, by number of records: {fields}. `dejavox doctor` says why.")
+    if (lone := outcomes["results"] - embedded.joined_results) > 0:
+        say(f"{lone:,} results met no query that was waiting for one.")
     for why, count in unchecked.items():
         say(f"{count:,} {why}.")
     for name, count in embedded.spared.items():

@@ -4,23 +4,29 @@ import argparse
 import asyncio
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from dejavox.cli import config
 from dejavox.cli.terminal import say
 from dejavox.settings import Settings
-from dejavox_streams import checkup, provision
+from dejavox_streams import checkup, facts, provision
 from dejavox_streams.topics import DEFAULT_PARTITIONS, Topic, Topics
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "`print` writes a shell script and needs no broker. `check` exits 1 on a fault."
-    parser.add_argument("action", nargs="?", choices=("print", "create", "check"), default="print")
+    parser.epilog = (
+        "`print` writes a shell script and needs no broker. `check` exits 1 on a fault. `change` "
+        "gives a deployment another window or other shared settings, and may shorten retention."
+    )
+    actions = ("print", "create", "check", "change")
+    parser.add_argument("action", nargs="?", choices=actions, default="print")
     parser.add_argument("--principal", help="the worker's, for the ACLs [User:SASL_USER]")
     parser.add_argument(
         "--command-config", metavar="FILE", help="an administrator's settings for Kafka's tools"
     )
-    config.add_flags(parser, *config.KAFKA, *config.SIZES, "window")
+    config.add_flags(
+        parser, *config.KAFKA, *config.SIZES, *config.DETECTION, *config.RECORDS, *config.ALERTS
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -28,6 +34,10 @@ def run(options: argparse.Namespace) -> int:
     if options.action == "create":
         plan = asyncio.run(_create(settings))
         say(f"All {len(plan)} topics exist. `dejavox topics print` has the commands for the ACLs.")
+    elif options.action == "change":
+        for change in asyncio.run(facts.change(settings)) or ["no shared setting has changed"]:
+            say(f"{change[0].upper()}{change[1:]}.")
+        say("Retention fits the window. Restart each worker with these settings.")
     elif options.action == "check":
         problems = asyncio.run(checkup.check_topics(settings)).problems
         print("\n".join(problems) or "Every topic and every right is as a worker needs it.")
@@ -39,7 +49,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 async def _create(settings: Settings) -> list[Topic]:
-    return await provision.create_topics(settings, await provision.read_deployment(settings))
+    if known := await facts.read(settings):
+        facts.require_agreement(settings, known, only="window")
+    return await provision.create_topics(settings, known)
 
 
 def _script(settings: Settings, principal: str, command_config: str | None) -> Iterator[str]:
@@ -47,13 +59,13 @@ def _script(settings: Settings, principal: str, command_config: str | None) -> I
     plan = topics.plan(settings.partitions or DEFAULT_PARTITIONS, settings.campaign_partitions or 1)
     cluster = ["--bootstrap-server", settings.broker]
     cluster += ["--command-config", command_config] if command_config else []
-    yield from (f"# {row}" for row in _table(plan, topics.queries))
+    yield from (f"# {row}" for row in _table(plan, topics.users))
     yield "set -e"
 
     replication, durable = provision.durability(settings, brokers=3)
     yield f"\n# {replication} replicas. --replication sets another number."
     for topic in plan:
-        if topic.name != topics.queries:
+        if topic.name not in topics.users:
             create = ["kafka-topics.sh", *cluster, "--create", "--if-not-exists"]
             shape = [
                 "--partitions",
@@ -73,20 +85,40 @@ def _script(settings: Settings, principal: str, command_config: str | None) -> I
         yield shlex.join([*grant, *_each("--operation", list(rights)), *_each("--topic", names)])
     yield shlex.join([*grant, "--operation", "Read", *_each("--group", list(topics.groups))])
 
-    yield "\n# For a SIEM, which needs Read on its own group too, and for `alerts` and `explain`:"
-    for reader, names in (("SIEM", [topics.alerts]), ("ANALYST", [topics.alerts, topics.queries])):
-        read = [*grant[:-1], f"User:{reader}", "--operation", "Read", *_each("--topic", names)]
-        yield f"# {shlex.join(read)}"
+    roles = {
+        "SIEM": ("A SIEM, which needs Read on its own group too", {"Read": [topics.alerts]}),
+        "ANALYST": (
+            "An analyst: `alerts`, `findings` and `explain`, with no audio and no fingerprints",
+            {"Read": [topics.alerts, topics.flagged]},
+        ),
+        "LISTENER": (
+            "An analyst who may hear the audio in `explain` too",
+            {"Read": [topics.queries]},
+        ),
+        "DISMISSER": ("An analyst who may `dismiss` too", {"Write": [topics.dismissals]}),
+        "SERVER": (
+            "`dejavox serve`",
+            {
+                "Read": [topics.deployment, topics.receipts],
+                "Write": [topics.postings, topics.matches],
+            },
+        ),
+    }
+    for role, (who, needs) in roles.items():
+        yield f"\n# {who}:"
+        for right, names in needs.items():
+            command = [*grant[:-1], f"User:{role}", "--operation", right, *_each("--topic", names)]
+            yield f"# {shlex.join(command)}"
 
 
 def _each(flag: str, values: list[str]) -> list[str]:
     return [word for value in values for word in (flag, value)]
 
 
-def _table(plan: list[Topic], queries: str) -> Iterator[str]:
+def _table(plan: list[Topic], users: Collection[str]) -> Iterator[str]:
     rows = [("TOPIC", "PARTITIONS", "RETENTION", "WORKER MAY", "HOLDS")]
     for topic in plan:
-        shape = ("yours", "yours") if topic.name == queries else (topic.partitions, _kept(topic))
+        shape = ("yours", "yours") if topic.name in users else (topic.partitions, _kept(topic))
         rows.append((topic.name, str(shape[0]), shape[1], ", ".join(topic.rights), topic.holds))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

@@ -28,7 +28,7 @@ class Comparison:
 
 
 def compare(first: Samples, second: Samples) -> Comparison:
-    energies = fbank(first)[1], fbank(second)[1]
+    energies = fbank(first), fbank(second)
     a, b = (_decibels(bands) for bands in energies)
     in_a, in_b = _shared_stretch(*energies)
     _, steps = fastdtw(_shape(a[in_a]), _shape(b[in_b]), radius=_RADIUS, dist=2)

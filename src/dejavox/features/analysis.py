@@ -6,7 +6,7 @@ from dejavox import thresholds
 from dejavox.audio import Samples
 from dejavox.features import harmonics, tones
 from dejavox.features.clip import Clip
-from dejavox.features.fbank import Frames, fbank
+from dejavox.features.fbank import WINDOW, fbank
 from dejavox.features.harmonics import Speech
 from dejavox.features.short_stft import short_stft, sustained_frames
 from dejavox.features.signature import signature
@@ -14,8 +14,6 @@ from dejavox.features.sketch import sketch
 
 
 class Analysis(NamedTuple):
-    log_fbank: Frames
-    """The paper's FBANK, for Ad-LSH."""
     speech: Speech
     """For anchored keys."""
     clip: Clip
@@ -23,16 +21,18 @@ class Analysis(NamedTuple):
 
 def analyse(samples: Samples) -> Analysis | None:
     """None if, once its tones are silenced, the signal holds no voiced speech."""
+    if len(samples) < WINDOW:
+        return None
     spectra = short_stft(samples)
     if (silenced := tones.without_tones(samples, spectra)) is not None:
         # The silence that now stands for the tones says nothing about the line's noise.
         samples, spectra = silenced, short_stft(silenced)._replace(noise=spectra.noise)
         if spectra.power.sum(axis=1).max() < thresholds.NOISE_MARGIN * spectra.noise.sum():
             return None
-    log_fbank, telephone = fbank(samples)
+    telephone = fbank(samples)
     sustained = sustained_frames(spectra.power, len(telephone), thresholds.CLICK_DB)
-    speech = harmonics.speech(telephone, sustained) if len(log_fbank) else None
+    speech = harmonics.speech(telephone, sustained)
     if speech is None or speech.voiced.sum() < thresholds.SPEECH_FRAMES:
         return None
     clip = Clip(signature(speech.energies), sketch(spectra, speech))
-    return Analysis(log_fbank, speech, clip)
+    return Analysis(speech, clip)

@@ -23,8 +23,8 @@ FAMILIES = (3, 3, 5, 5)
 # Two more coarse keys see only the loudest harmonics: those over a floor of this many times the
 # mean band of loud speech. A codec, a hum or a quieter talker hardly changes them.
 PEAK_FAMILIES, _PEAK_FLOOR = (3, 3), 6
-_SUFFIX_SYMBOLS = 2
-_SYMBOLS = sum(FAMILIES) + _SUFFIX_SYMBOLS
+# Two symbols are in no key. Stored keys depend on them all the same, through the choice of anchors.
+_SYMBOLS = sum(FAMILIES) + 2
 _FEATURES = 64
 _BANDS = 32
 _LAGS = (1, 3)
@@ -57,19 +57,13 @@ def projections(secret: bytes) -> NDArray[np.float32]:
     return np.asarray(ndtri(uniform), np.float32).reshape(shape)
 
 
-def anchors(
-    energies: Frames, level: float, matrices: NDArray[np.float32]
-) -> tuple[list[Anchor], bytes]:
-    """A clip's anchors in time order, and two symbols of the whole clip, to add to Ad-LSH's key.
-
-    `level` is the loudness of the clip's speech, over all bands.
-    """
+def anchors(energies: Frames, level: float, matrices: NDArray[np.float32]) -> list[Anchor]:
+    """A clip's anchors in time order. `level` is the loudness of its speech, over all bands."""
     blocks = _block_features(_pattern(energies), matrices, _SYMBOLS)
     floor = np.float32(_PEAK_FLOOR * level / energies.shape[1])
     peak_blocks = _block_features(_pattern(energies + floor), matrices, sum(PEAK_FAMILIES))
     found = [*_pick(blocks, FAMILIES, 0), *_pick(peak_blocks, PEAK_FAMILIES, len(FAMILIES))]
-    whole, _, _ = _symbols(blocks.sum(axis=0, keepdims=True), _POOL)
-    return sorted(found, key=lambda anchor: anchor.frame), whole[0, sum(FAMILIES) :].tobytes()
+    return sorted(found, key=lambda anchor: anchor.frame)
 
 
 def _pattern(energies: Frames) -> Frames:

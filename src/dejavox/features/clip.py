@@ -36,8 +36,11 @@ class Clip(NamedTuple):
 
     def cut(self, centre: int, frames: int) -> "Clip":
         """Up to `frames` frames, as nearly centred on frame `centre` as the ends allow."""
-        start = max(0, min(centre - frames // 2, self.frame_count - frames))
+        start = self.start_of_cut(centre, frames)
         return self.part(start, start + frames)
+
+    def start_of_cut(self, centre: int, frames: int) -> int:
+        return max(0, min(centre - frames // 2, self.frame_count - frames))
 
     def part(self, start: int, stop: int) -> "Clip":
         count = self.frame_count

@@ -21,42 +21,59 @@ TELEPHONE_BANDS = 64
 
 # Frames transformed at once: the work stays in the CPU's cache however long the clip is.
 _BLOCK = 32
+_OVERHANG_FRAMES = WINDOW // 2 // HOP
 _HANN = np.hanning(WINDOW + 1)[:-1].astype(np.float32)
 
 
-def fbank(samples: Samples) -> tuple[Frames, Frames]:
-    """Two filter banks over one STFT, of 128 ms frames every 32 ms.
+def fbank(samples: Samples) -> Frames:
+    """Linear energy in 64 bands from 120 to 3,600 Hz, where telephone and wideband copies agree.
 
-    The first is the paper's: natural logs of 32 bands up to 8 kHz, for whole frames only. The
-    second is linear energy in 64 bands from 120 to 3,600 Hz, where telephone and wideband copies
-    agree. It has two more frames at each end, which overhang the clip.
+    Frames are 128 ms long and 32 ms apart. The first two and the last two overhang the clip.
     """
-    padded = np.zeros(len(samples) + WINDOW, np.float32)
-    padded[WINDOW // 2 : -WINDOW // 2] = samples
-    frames = sliding_window_view(padded, WINDOW)[::HOP]
-    energies = np.empty((len(frames), PAPER_BANDS + TELEPHONE_BANDS), np.float32)
-    for start in range(0, len(frames), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        spectrum = scipy.fft.rfft(frames[block] * _HANN)
-        _filter(spectrum.view(np.float32), *_filters(), energies[block])
-    overhang = WINDOW // 2 // HOP
-    paper = np.log(energies[overhang:-overhang, :PAPER_BANDS] + np.float32(1e-10))
-    return paper, energies[:, PAPER_BANDS:].copy()
+    return _energies(samples, *_filters(120, 3600, TELEPHONE_BANDS))
+
+
+def paper_fbank(samples: Samples) -> Frames:
+    """The paper's: natural logs of 32 bands up to 8 kHz, for whole frames only."""
+    energies = _energies(samples, *_filters(0, RATE / 2, PAPER_BANDS))
+    logs: Frames = np.log(energies[_OVERHANG_FRAMES:-_OVERHANG_FRAMES] + np.float32(1e-10))
+    return logs
+
+
+def _energies(samples: Samples, weights: Frames, spans: NDArray[np.intp]) -> Frames:
+    energies = np.empty((len(samples) // HOP + 1, len(weights)), np.float32)
+    for start in range(0, len(energies), _BLOCK):
+        block = energies[start : start + _BLOCK]
+        frames = windowed(samples, _HANN, HOP, start, len(block))
+        _filter(scipy.fft.rfft(frames, overwrite_x=True).view(np.float32), weights, spans, block)
+    return energies
+
+
+@compiled
+def windowed(samples: Samples, window: Samples, hop: int, first: int, count: int) -> Frames:
+    """That many frames, from frame `first` on. Frame `t` is centred on sample `t * hop`."""
+    frames = np.empty((count, len(window)), np.float32)
+    for t in range(count):
+        start = (first + t) * hop - len(window) // 2
+        low = min(max(-start, 0), len(window))
+        high = max(min(len(samples) - start, len(window)), low)
+        frames[t, :low], frames[t, high:] = 0, 0
+        out, part, weights = frames[t, low:high], samples[start + low :], window[low:]
+        for k in range(len(out)):
+            out[k] = part[k] * weights[k]
+    return frames
 
 
 @functools.cache
-def _filters() -> tuple[Frames, NDArray[np.intp]]:
+def _filters(low_hz: float, high_hz: float, bands: int) -> tuple[Frames, NDArray[np.intp]]:
     """Unit-area triangles of shape (bands, bins), and each one's first and last-plus-one bin."""
-    banks = (
-        _hertz(np.linspace(0, _mel(RATE / 2), PAPER_BANDS + 2)),
-        _hertz(np.linspace(_mel(120), _mel(3600), TELEPHONE_BANDS + 2)),
-    )
-    corners = np.vstack([sliding_window_view(edges, 3) for edges in banks])
-    low, centre, high = np.hsplit(corners, 3)
+    edges = _hertz(np.linspace(_mel(low_hz), _mel(high_hz), bands + 2))
+    low, centre, high = np.hsplit(sliding_window_view(edges, 3), 3)
     bins = np.fft.rfftfreq(WINDOW, 1 / RATE)
+    spans = np.searchsorted(bins, np.hstack([low, high]))
+    bins = bins[: spans.max()]
     slopes = np.minimum((bins - low) / (centre - low), (high - bins) / (high - centre))
-    weights = np.maximum(slopes, 0) * 2 / (high - low)
-    return weights.astype(np.float32), np.searchsorted(bins, np.hstack([low, high]))
+    return (np.maximum(slopes, 0) * 2 / (high - low)).astype(np.float32), spans
 
 
 # Slaney's scale is linear up to 1 kHz, which is 15 mel, and logarithmic above.

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.fft
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from dejavox.audio import RATE, Samples
 from dejavox.features.compiled import compiled
+from dejavox.features.fbank import windowed
 
 WINDOW = 512
 HOP = 256
@@ -35,13 +35,11 @@ class ShortSpectra(NamedTuple):
 
 
 def short_stft(samples: Samples) -> ShortSpectra:
-    padded = np.zeros(len(samples) + 2 * WINDOW, np.float32)
-    padded[WINDOW // 2 :][: len(samples)] = samples
-    frames = sliding_window_view(padded, WINDOW)[::HOP]
-    bins = np.empty((len(frames), _TELEPHONE_BINS), np.complex64)
-    for start in range(0, len(frames), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        bins[block] = scipy.fft.rfft(frames[block] * HANN)[:, :_TELEPHONE_BINS]
+    bins = np.empty((len(samples) // HOP + 3, _TELEPHONE_BINS), np.complex64)
+    for start in range(0, len(bins), _BLOCK):
+        block = bins[start : start + _BLOCK]
+        frames = windowed(samples, HANN, HOP, start, len(block))
+        block[:] = scipy.fft.rfft(frames, overwrite_x=True)[:, :_TELEPHONE_BINS]
     power = _power(bins)
     sampled = power[:: _NOISE_STRIDE if len(power) > 16 * _NOISE_STRIDE else 1]
     return ShortSpectra(bins, power, np.sort(sampled.T)[:, int(len(sampled) * _NOISE_QUANTILE)])

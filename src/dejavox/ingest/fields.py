@@ -45,6 +45,23 @@ class Reading(NamedTuple):
     """Why the audio cannot be used. The query still has its other fields."""
 
 
+class ResultReading(NamedTuple):
+    """What could be read of the verifier's result, where that is an event of its own."""
+
+    id: str | None
+    accepted: bool | None
+    score: float | None
+    tenant: str | None
+
+
+def read_result(
+    values: Mapping[str, Any], decisions: Mapping[str, bool] | None = None
+) -> ResultReading:
+    """Each field is read as a query's is, so that the two ids are the same text."""
+    read = read_values(values, decisions).query
+    return ResultReading(read.id, read.accepted, read.score, read.tenant)
+
+
 def read_query(query: Query, decisions: Mapping[str, bool] | None = None) -> Reading:
     """A query from the Python API, whose fields may hold anything."""
     return read_values(msgspec.structs.asdict(query), decisions)

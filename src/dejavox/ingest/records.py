@@ -11,14 +11,26 @@ import msgspec
 from dejavox import limits
 from dejavox.errors import Rejected
 from dejavox.ingest import json_body
-from dejavox.ingest.fields import FIELDS, TEXT_FIELDS, TOO_LARGE, Reading, from_base64, read_values
+from dejavox.ingest.fields import (
+    FIELDS,
+    TEXT_FIELDS,
+    TOO_LARGE,
+    Reading,
+    ResultReading,
+    from_base64,
+    read_result,
+    read_values,
+)
 from dejavox.ingest.paths import child, follow, obstacle, steps_of
 from dejavox.ingest.text import as_text
-from dejavox.settings import Settings
+from dejavox.settings import RESULT_FIELDS, Filter, Results, Settings
 from dejavox_schemas.internal import Position
 
 Parts = dict[str, Any]
 """What a path can start from: `body`, `key`, `header` and, for a CloudEvent, `ce`."""
+
+_Conditions = list[tuple[list[str], set[str]]]
+"""Each is a path, and the values that it may have."""
 
 _NAMES_A_TENANT = re.compile(rb'"tenant\\?"', re.IGNORECASE)
 
@@ -41,19 +53,18 @@ class Reader:
     def __init__(self, settings: Settings) -> None:
         self._envelope, self._decisions = settings.envelope, settings.decisions
         self._paths = {name: steps_of(path) for name, path in settings.fields.items()}
-        self._filter = [
-            (
-                steps_of(path),
-                {as_text(v) for v in (wanted if isinstance(wanted, list) else [wanted])},
-            )
-            for path, wanted in settings.filter.items()
-        ]
+        self._filter, results = _conditions(settings.filter), settings.results or Results()
+        self._has_results = settings.results is not None
+        self._result_filter = _conditions(results.filter)
+        self._result_paths = {n: steps_of(results.fields.get(n, n)) for n in RESULT_FIELDS}
+        self._results_topic = results.topic if results.topic != settings.topic else None
         self._declared = {
             name: value
             for name in ("encoding", "sample_rate", "channels")
             if (value := getattr(settings, name)) is not None
         }
-        paths = [*self._paths.values(), *(steps for steps, _ in self._filter)]
+        paths = [*self._paths.values(), *self._result_paths.values()]
+        paths += [steps for steps, _ in self._filter + self._result_filter]
         self._key_is_json = any(steps[0] == "key" and steps[1:] for steps in paths)
         if settings.envelope == "avro":
             from dejavox.ingest.avro import avro_parser
@@ -61,23 +72,31 @@ class Reader:
             self._parse_avro = avro_parser(settings)
 
     def read(self, record: Record) -> Reading | None:
-        """None for a record that the filter leaves out. A schema registry's outage is raised."""
+        """None for a record that is no query. A schema registry's outage is raised."""
+        reading = self.read_event(record)
+        return reading if isinstance(reading, Reading) else None
+
+    def read_event(self, record: Record) -> Reading | ResultReading | None:
+        """A query, a late result, or None for a record that the filters leave out."""
         if record.is_audio_file:
-            values, refusal = {"audio": record.value, "id": record.position.topic}, None
-        else:
-            # Other kinds of event may not even parse, so the body is opened as late as it can be.
-            if not self._wanted(parts := self._outside(record)):
-                return None
-            refusal = self._open(record, parts)
-            if not self._wanted(parts):
-                return None
-            values = self._values(record, parts)
-            if any(_has_lost_digits(values[name]) for name in TEXT_FIELDS):
-                values = self._values(record, self.parts(record, exact=True))
-        query, dropped, unusable = read_values(values, self._decisions)
-        defaults = {name: v for name, v in self._declared.items() if not getattr(query, name)}
-        query = msgspec.structs.replace(query, **defaults)
-        return Reading(query, dropped, record.refusal or refusal or unusable)
+            return self._query({"audio": record.value, "id": record.position.topic}, record.refusal)
+        # Other kinds of event may not even parse, so the body is opened as late as it can be.
+        parts, place = self._outside(record), record.position
+        in_own_topic = place.partition is not None and place.topic == self._results_topic
+        in_shared_place = place.partition is None or self._results_topic is None
+        may_be_result = self._has_results and (in_own_topic or in_shared_place)
+        may_be_result = may_be_result and _meets(parts, self._result_filter)
+        if not may_be_result and (in_own_topic or not _meets(parts, self._filter)):
+            return None
+        refusal = self._open(record, parts)
+        if may_be_result and (result := self._result(record, parts, in_own_topic)):
+            return result
+        if in_own_topic or not _meets(parts, self._filter):
+            return None
+        values = self._values(record, parts)
+        if any(_has_lost_digits(values[name]) for name in TEXT_FIELDS):
+            values = self._values(record, self.parts(record, exact=True))
+        return self._query(values, record.refusal or refusal)
 
     def parts(self, record: Record, *, exact: bool = False) -> Parts:
         """Everything that a path could name. There is no `body` if it cannot be read."""
@@ -89,12 +108,34 @@ class Reader:
         """Each field as the record has it."""
         return self._values(record, self.parts(record))
 
-    def _wanted(self, parts: Parts) -> bool:
-        return all(
-            (value := follow(parts, steps)) is not None and as_text(value) in wanted
-            for steps, wanted in self._filter
-            if steps[0] in parts or "body" in parts
-        )
+    def _query(self, values: dict[str, Any], refusal: str | None) -> Reading:
+        query, dropped, unusable = read_values(values, self._decisions)
+        defaults = {name: v for name, v in self._declared.items() if not getattr(query, name)}
+        return Reading(msgspec.structs.replace(query, **defaults), dropped, refusal or unusable)
+
+    def _result(self, record: Record, parts: Parts, in_own_topic: bool) -> ResultReading | None:
+        """Where no filter or topic tells it apart, a result is what has a decision and no audio.
+
+        A record with audio is always a query, or a sender could pass a probe off as a result.
+        """
+        if isinstance(body := parts.get("body"), bytes):
+            with suppress(Rejected):
+                parts = parts | {"body": json_body.parse(body)}
+        if not in_own_topic and ("body" not in parts or self._is_query_with_audio(parts)):
+            return None
+        values = {name: follow(parts, steps) for name, steps in self._result_paths.items()}
+        if _has_lost_digits(values["id"]):
+            values["id"] = follow(self.parts(record, exact=True), self._result_paths["id"])
+        has_an_answer = values["accepted"] is not None or values["score"] is not None
+        is_result = has_an_answer or in_own_topic or self._result_filter
+        if is_result and _meets(parts, self._result_filter):
+            return read_result(values, self._decisions)
+        return None
+
+    def _is_query_with_audio(self, parts: Parts) -> bool:
+        """A result event may repeat the audio, if the two filters tell it from the query."""
+        is_told_apart = self._result_filter and not _meets(parts, self._filter)
+        return not is_told_apart and bool(self._value("audio", parts))
 
     def _outside(self, record: Record) -> Parts:
         """The parts that need no look at the record's value."""
@@ -174,6 +215,22 @@ class Reader:
         if "body" not in parts and (steps or _NAMES_A_TENANT.search(record.value)):
             return "an unreadable body"
         return None
+
+
+def _conditions(written: Filter) -> _Conditions:
+    return [
+        (steps_of(path), {as_text(v) for v in (wanted if isinstance(wanted, list) else [wanted])})
+        for path, wanted in written.items()
+    ]
+
+
+def _meets(parts: Parts, conditions: _Conditions) -> bool:
+    """A condition on a part that has not been opened is met so far."""
+    return all(
+        (value := follow(parts, steps)) is not None and as_text(value) in wanted
+        for steps, wanted in conditions
+        if steps[0] in parts or "body" in parts
+    )
 
 
 def is_structured_event(record: Record) -> bool:

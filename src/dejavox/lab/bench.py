@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from dejavox import thresholds
@@ -68,11 +68,17 @@ class Bench:
         self._embedded = Embedded(rules, lambda: self._now_ms)
 
     def show(self, fingerprint: Fingerprint) -> Verdict:
-        postings = [posting for posting in fingerprint.postings if posting.kind != self._without]
-        self._now_ms = max([self._now_ms, *(posting.query.time_ms for posting in postings)])
+        if posting := fingerprint.posting:
+            self._now_ms = max(self._now_ms, posting.query.time_ms)
+        if posting and self._without is not None:
+            kind = KeyKind.QUERY if posting.kind is self._without else posting.kind
+            keys = [key for key in posting.anchored_keys if key.kind is not self._without]
+            fingerprint = replace(
+                fingerprint, posting=replace(posting, kind=kind, anchored_keys=keys)
+            )
         other = self._other_thresholds
         with mock.patch.dict(vars(thresholds), other) if other else nullcontext():
-            return self._embedded.check(msgspec.structs.replace(fingerprint, postings=postings))
+            return self._embedded.check(fingerprint)
 
     def is_flagged(self, fingerprint: Fingerprint) -> bool:
         """As known now: a campaign's first members are flagged only once it has a finding."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,19 +45,18 @@ SCENARIOS = [
 ABLATED = ("nothing", "decoy", "speed", "reverberation", "noise", "paired heavy mix")
 # `paper` misses nearly every disguise, and a miss costs all 40 queries, so it meets only these.
 AGAINST_PAPER = (*ABLATED, "gain", "padding", "beep")
-_EVERY_CLOSE_CALL_PASSES = {"STRAIGHT_SHARE": 0, "FASTDTW_CALLS": math.inf}
+_EVERY_CLOSE_CALL_PASSES = {"STRAIGHT_SHARE": 0}
 
 
 def ablations(rules: Rules) -> list[Variant]:
     names = {
-        KeyKind.AD_LSH: "Ad-LSH",
         KeyKind.COARSE: "coarse keys",
         KeyKind.FINE: "fine keys",
         KeyKind.SPEAKER: "the speaker's bucket",
     }
     return [
         *(Variant(f"without {name}", rules, kind) for kind, name in names.items()),
-        Variant("without FastDTW", rules, other_thresholds=_EVERY_CLOSE_CALL_PASSES),
+        Variant("without the timing check", rules, other_thresholds=_EVERY_CLOSE_CALL_PASSES),
         Variant("without close calls", dataclasses.replace(rules, close_score=rules.match_score)),
     ]
 

@@ -95,9 +95,9 @@ def similarities(
 
     def measured(a: Samples, b: Samples) -> list[float]:
         x, y = (fingerprinter(clip, speaker="one") for clip in (a, b))
-        if {x.outcome, y.outcome} != {"scored"}:
+        if not (x.posting and x.posting.views and y.posting and y.posting.views):
             return []
-        first, second = x.postings[0].features, y.postings[0].features
+        (first, _), (second, _) = x.posting.views[0], y.posting.views[0]
         if fingerprinter.rules.profile == "paper":
             return [paper.distance(first, second)]
         return [peaks(first, [second])[0].score]

@@ -141,7 +141,8 @@ def reused_recordings(clips: list[Clip], fingerprinter: LabFingerprinter) -> Out
 
 
 def _no_finding(fingerprints: Iterable[Fingerprint], fingerprinter: LabFingerprinter) -> Outcome:
+    """A notice that nothing but silence is arriving accuses nobody, and is not counted."""
     bench = Bench(fingerprinter.rules)
     count = len([bench.show(fingerprint) for fingerprint in fingerprints])
-    findings = len(bench.findings())
+    findings = sum(finding.kind is not Kind.UNSCORABLE for finding in bench.findings())
     return not findings, f"{findings} findings in {count} queries"

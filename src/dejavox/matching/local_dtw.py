@@ -70,7 +70,7 @@ def align(new: Signature, old: Signature) -> Alignment:
 
 
 @compiled
-def _expand(frames: SignatureWords) -> _Words:
+def expand(frames: SignatureWords) -> _Words:
     """Shape (3, frames): the signs, their mask, and what each frame pays for its marked bands."""
     words = np.empty((3, len(frames)), np.int64)
     for t, frame in enumerate(frames):
@@ -107,7 +107,7 @@ def _advance(new: _Words, old: _Words, j: int, before: _Words, after: _Words) ->
 @compiled
 def _peaks(new_frames: SignatureWords, old_frames: SignatureWords, lengths: _Words) -> _Words:
     """Shape (olds, 3): the fields of each `Peak`. The old signatures lie end to end."""
-    new, old = _expand(new_frames), _expand(old_frames)
+    new, old = expand(new_frames), expand(old_frames)
     found = np.zeros((len(lengths), 3), np.int64)
     before, after = np.zeros(len(new_frames) + 2, np.int64), np.zeros(len(new_frames) + 2, np.int64)
     start = 0
@@ -125,7 +125,7 @@ def _peaks(new_frames: SignatureWords, old_frames: SignatureWords, lengths: _Wor
 @compiled
 def _align(new_frames: SignatureWords, old_frames: SignatureWords) -> tuple[_Words, float, float]:
     """Fill the whole table and trace back from its peak, for the fields of an `Alignment`."""
-    new, old = _expand(new_frames), _expand(old_frames)
+    new, old = expand(new_frames), expand(old_frames)
     scores = np.zeros((len(old_frames) + 1, len(new_frames) + 2), np.int64)
     top, i, j = 0, -2, -1
     for row in range(len(old_frames)):

@@ -1,41 +1,72 @@
-"""FastDTW's second opinion. A copy keeps time, and a person who repeats a phrase does not."""
+"""A second opinion on a close call. A copy keeps time, and a person who repeats a phrase does not.
+
+The local DTW pays for every step off the diagonal, so its path is straight whatever it is given.
+This is plain DTW, whose path bends wherever that makes the frames agree better.
+"""
 
 import numpy as np
-from fastdtw import fastdtw
 from numpy.typing import NDArray
 
 from dejavox import thresholds
 from dejavox.features import signature
-from dejavox.features.signature import Signature
-from dejavox.matching.local_dtw import Alignment
+from dejavox.features.compiled import compiled, popcount
+from dejavox.features.signature import Signature, SignatureWords
+from dejavox.matching.local_dtw import Alignment, expand
 
-# FastDTW is slow, so it sees only 1.5 s.
+# Over more than 1.5 s, the path would run beyond a short match into other speech.
 _FRAMES = 48
-_RADIUS = 2
 
 
 def keeps_time(new: Signature, old: Signature, alignment: Alignment) -> bool:
-    """Whether the FastDTW path, over 1.5 s around the middle of `alignment`, is one straight line.
+    """Whether the DTW path, over 1.5 s around the middle of `alignment`, is one straight line.
 
     The line may slope, since an attacker may change the speed. Each step weighs as much as its
     frames have marked bands, so that silence says nothing.
     """
-    a, b = signature.unpack(new), signature.unpack(old)
+    a, b = signature.words(new), signature.words(old)
     middle = len(alignment.new) // 2
     i, j = alignment.new[middle], alignment.old[middle]
     before = min(i, j, _FRAMES // 2)
     after = min(len(a) - i, len(b) - j, _FRAMES - before)
-    a, b = a[i - before : i + after], b[j - before : j + after]
-    _, path = fastdtw(a, b, radius=_RADIUS, dist=_squared_distance)
-    rows, columns = np.array(path).T
-    weights = np.minimum(np.count_nonzero(a, axis=1)[rows], np.count_nonzero(b, axis=1)[columns])
-    if len(set(columns[weights > 0])) < 2:
-        return False
-    line = np.polyval(np.polyfit(columns, rows, 1, w=np.sqrt(weights)), columns)
-    straight = np.abs(rows - line) <= thresholds.STRAIGHT_TOLERANCE_FRAMES
-    return bool(weights[straight].sum() >= thresholds.STRAIGHT_SHARE * weights.sum())
+    path = _path(a[i - before : i + after], b[j - before : j + after])
+    share = _share_on_a_line(path, float(thresholds.STRAIGHT_TOLERANCE_FRAMES))
+    return share >= thresholds.STRAIGHT_SHARE
 
 
-def _squared_distance(x: NDArray[np.float64], y: NDArray[np.float64]) -> float:
-    difference = x - y
-    return float(difference.dot(difference))
+@compiled
+def _path(new_frames: SignatureWords, old_frames: SignatureWords) -> NDArray[np.float64]:
+    """Shape (steps, 3): each step's new frame, old frame and weight.
+
+    A frame is a vector of 1, -1 and 0, and a step costs the squared distance between two of them.
+    """
+    new, old = expand(new_frames), expand(old_frames)
+    i, j = len(new_frames), len(old_frames)
+    costs = np.full((i + 1, j + 1), 2**30)
+    costs[0, 0] = 0
+    for a in range(i):
+        for b in range(j):
+            opposite = popcount((new[0, a] ^ old[0, b]) & new[1, a] & old[1, b])
+            cost = 4 * opposite + popcount(new[1, a] ^ old[1, b])
+            costs[a + 1, b + 1] = cost + min(costs[a, b], costs[a, b + 1], costs[a + 1, b])
+    path, steps = np.empty((i + j, 3)), 0
+    while i and j:
+        path[steps, 0], path[steps, 1] = i, j
+        path[steps, 2] = min(popcount(new[1, i - 1]), popcount(old[1, j - 1]))
+        steps += 1
+        diagonal, up, left = costs[i - 1, j - 1], costs[i - 1, j], costs[i, j - 1]
+        i, j = i - (min(diagonal, up) <= left), j - (min(diagonal, left) < up or diagonal == up)
+    return path[:steps]
+
+
+@compiled
+def _share_on_a_line(path: NDArray[np.float64], tolerance: float) -> float:
+    """Of the path's weight, how much lies that near to its least-squares line."""
+    rows, columns, weights = path[:, 0], path[:, 1], path[:, 2]
+    total = max(weights.sum(), 1.0)
+    rows = rows - (weights * rows).sum() / total
+    columns = columns - (weights * columns).sum() / total
+    spread = (weights * columns * columns).sum()
+    if spread < 1e-6:
+        return 0.0
+    slope = (weights * columns * rows).sum() / spread
+    return float(weights[np.abs(rows - slope * columns) <= tolerance].sum() / total)

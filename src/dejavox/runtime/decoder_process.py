@@ -1,17 +1,30 @@
 """Records to fingerprints, in a child process, where a crash or a hang costs one record."""
 
+import dataclasses
 import multiprocessing
 import signal
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
+
+from msgspec.structs import replace
 
 from dejavox import limits
 from dejavox.audio import Samples
 from dejavox.errors import DejavoxError
+from dejavox.ingest.fields import ResultReading
 from dejavox.ingest.records import Reader, Record
 from dejavox.settings import Settings
-from dejavox_schemas.internal import Fingerprint
+from dejavox_schemas.internal import Fingerprint, OneShotResult
+
+MODEL_FAILED = "the model crashed, or did not answer in time"
+
+# The child stops taking records from a request once it has spent this long on it.
+_SLICE_S = 0.25
+# A model may have to be downloaded first.
+_START_S = 900
 
 
 class DecoderProcess:
@@ -19,22 +32,40 @@ class DecoderProcess:
 
     def __init__(self, settings: Settings, secret: bytes, *, one_shot: bool = False) -> None:
         """With `one_shot`, the child also puts each query to the one-shot check."""
-        self._arguments = (settings, secret, one_shot)
+        self._arguments, self._one_shot = (settings, secret, one_shot), one_shot
         self._ready = False
+        # After a failure, the records of that request go one by one, to find which is to blame.
+        self._suspects = 0
+        self.failures: list[str] = []
+        """What has ended the child, as `decoder` or `model`, since the caller last cleared this."""
         self._start()
 
     def __call__(self, records: Sequence[Record]) -> list[Fingerprint]:
-        """A record that ends the child twice, the second time on its own, is rejected."""
-        results = self._ask(records)
-        if results is not None:
-            return results
-        reason = f"audio crashed the decoder, or took over {limits.MAX_CPU_SECONDS} s to decode"
-        return [(self._ask([record]) or [_rejected(record, reason)])[0] for record in records]
+        fingerprints: list[Fingerprint] = []
+        while len(fingerprints) < len(records):
+            fingerprints += self.some_of(records[len(fingerprints) :])
+        return fingerprints
+
+    def some_of(self, records: Sequence[Record]) -> list[Fingerprint]:
+        """The fingerprints of as many of the first records as a short time allows, perhaps none.
+
+        A record that ends the child twice, the second time on its own, is given up on.
+        """
+        is_suspect = self._suspects > 0
+        decoded, checked = self._ask(records[:1] if is_suspect else records)
+        if checked is None and not is_suspect:
+            self._suspects = len(decoded or records)
+            return []
+        self._suspects -= is_suspect
+        if checked is not None:
+            return checked
+        return [_unchecked_by_model(decoded[0]) if decoded else self._refuse(records[0])]
 
     def wait_until_ready(self) -> None:
         if not self._ready:
             try:
-                self._receive()
+                with self._killed_after(_START_S):
+                    self._receive()
             except (EOFError, OSError):
                 raise DejavoxError("The decoding process did not start.") from None
             self._ready = True
@@ -52,15 +83,45 @@ class DecoderProcess:
         self._ready = False
         theirs.close()
 
-    def _ask(self, records: Sequence[Record]) -> list[Fingerprint] | None:
+    def _refuse(self, record: Record) -> Fingerprint:
+        """The record is read again without its audio, so that it counts against its account."""
+        reason = f"audio crashed the decoder, or took over {limits.MAX_CPU_SECONDS} s to decode"
+        refused = dataclasses.replace(record, refusal=reason)
+        for attempt in (refused, dataclasses.replace(refused, value=b"")):
+            if fingerprints := self._ask([attempt])[1]:
+                return fingerprints[0]
+        raise DejavoxError("The decoding process keeps ending, whatever it is given.")
+
+    def _ask(
+        self, records: Sequence[Record]
+    ) -> tuple[list[Fingerprint] | None, list[Fingerprint] | None]:
+        """The fingerprints as decoded, and then as finished. None is where the child failed."""
         self.wait_until_ready()
+        decoded = None
         try:
-            self._pipe.send(records)
-            return self._receive()
+            with self._killed_after(limits.MAX_WALL_SECONDS):
+                self._pipe.send(records)
+                decoded = self._receive()
+            if not self._one_shot:
+                return decoded, decoded
+            with self._killed_after(limits.MAX_MODEL_SECONDS):
+                return decoded, self._receive()
         except (EOFError, OSError):
+            self.failures.append("model" if decoded else "decoder")
             self.close()
             self._start()
-            return None
+            return decoded, None
+
+    @contextmanager
+    def _killed_after(self, seconds: float) -> Iterator[None]:
+        """A stopped child uses no CPU, and blocks even a write to its pipe, until it is killed."""
+        deadline = threading.Timer(seconds, self._child.kill)
+        deadline.daemon = True
+        deadline.start()
+        try:
+            yield
+        finally:
+            deadline.cancel()
 
     def _receive(self) -> list[Fingerprint]:
         answer: list[Fingerprint] | DejavoxError = self._pipe.recv()
@@ -74,28 +135,40 @@ def name_of(record: Record) -> str:
     return record.position.topic if record.is_audio_file else str(record.position)
 
 
-def _rejected(record: Record, reason: str) -> Fingerprint:
-    query_id = name_of(record)[: limits.MAX_ID_CHARS]
-    return Fingerprint(query_id, record.position, "rejected", reason=reason)
+def _unchecked_by_model(fingerprint: Fingerprint) -> Fingerprint:
+    query = fingerprint.query
+    return replace(
+        fingerprint, one_shot=query and OneShotResult(query, "unchecked", MODEL_FAILED, 0)
+    )
 
 
 def _serve(pipe: Connection, settings: Settings, secret: bytes, one_shot: bool) -> None:
-    """Runs until the parent closes the pipe, or dies."""
+    """Runs until the parent closes the pipe, or dies. Only this child pays for the imports."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with suppress(EOFError, ConnectionError):
         try:
-            handle = _handler(settings, secret, one_shot)
+            fingerprint, check = _fingerprinting(settings, secret), None
+            if one_shot:
+                from dejavox.oneshot.stage import OneShotStage
+
+                check = OneShotStage(settings, secret)
             pipe.send([])
             while True:
-                pipe.send(handle(pipe.recv()))
+                records, done, started = pipe.recv(), [], time.monotonic()
+                for record in records:
+                    done.append(fingerprint(record))
+                    if time.monotonic() - started > _SLICE_S:
+                        break
+                pipe.send([each for each, _ in done])
+                if check:
+                    pipe.send(check(done))
         except DejavoxError as error:
             pipe.send(error)
 
 
-def _handler(
-    settings: Settings, secret: bytes, one_shot: bool
-) -> Callable[[list[Record]], list[Fingerprint]]:
-    """The imports are here so that only the child pays for them."""
+def _fingerprinting(
+    settings: Settings, secret: bytes
+) -> Callable[[Record], tuple[Fingerprint, Samples | None]]:
     from dejavox.stages.fingerprint import Fingerprinter
 
     reader, fingerprinter = Reader(settings), Fingerprinter(settings.rules, secret)
@@ -104,16 +177,13 @@ def _handler(
     def fingerprint(record: Record) -> tuple[Fingerprint, Samples | None]:
         signal.setitimer(signal.ITIMER_PROF, limits.MAX_CPU_SECONDS)  # Its signal is fatal.
         try:
-            reading = reader.read(record)
+            reading = reader.read_event(record)
             if reading is None:
                 return Fingerprint(name_of(record), record.position, "filtered"), None
+            if isinstance(reading, ResultReading):
+                return fingerprinter.of_result(reading, record.position), None
             return fingerprinter.with_samples(reading, record.position, record.received_ms)
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
 
-    if not one_shot:
-        return lambda records: [fingerprint(record)[0] for record in records]
-    from dejavox.oneshot.stage import OneShotStage
-
-    one_shot_stage = OneShotStage(settings, secret)
-    return lambda records: one_shot_stage([fingerprint(record) for record in records])
+    return fingerprint

@@ -1,5 +1,6 @@
 """The Python API: a verdict for one query, inline."""
 
+import dataclasses
 import logging
 import os
 import secrets
@@ -9,25 +10,27 @@ import uuid
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Self
+from typing import Self, TypeVar
 
 import msgspec
 
 from dejavox.alerts import Formatter
 from dejavox.errors import DejavoxError
-from dejavox.ingest.fields import read_query
+from dejavox.ingest.fields import read_query, read_result
 from dejavox.ingest.files import now_ms
 from dejavox.rules import Profile
 from dejavox.runtime.embedded import Embedded
+from dejavox.runtime.opening import open_state
 from dejavox.settings import Settings
 from dejavox.stages.fingerprint import Fingerprinter
-from dejavox.state.folder import open_state
 from dejavox_schemas.internal import Position
 from dejavox_schemas.public import Query, Verdict
 
 log = logging.getLogger("dejavox")
 
 _EXPIRE_EVERY_S = 1
+
+_T = TypeVar("_T")
 
 
 class Detector:
@@ -70,18 +73,18 @@ class Detector:
             raise
 
     def _open(self, settings: Settings) -> None:
-        store, secret = None, (settings.secret or secrets.token_urlsafe(32)).encode()
+        table, secret = None, (settings.secret or secrets.token_urlsafe(32)).encode()
         if settings.state:
-            store, secret = self._cleanup.enter_context(open_state(settings))
-        self._one_shot = None
+            table, secret = self._cleanup.enter_context(open_state(settings))
+        rules, self._one_shot = dataclasses.replace(settings.rules, awaits_results=True), None
         if settings.model:
             from dejavox.oneshot.stage import OneShotStage
 
             self._one_shot = OneShotStage(settings, secret)
         self._format_alert = Formatter(settings, secret)
-        self._fingerprinter = Fingerprinter(settings.rules, secret)
-        self._embedded = Embedded(settings.rules, now_ms, store, settings.allow)
-        if store:
+        self._fingerprinter = Fingerprinter(rules, secret)
+        self._embedded = Embedded(rules, now_ms, table, settings.allow)
+        if table:
             thread = threading.Thread(target=_expire_while_open, args=(weakref.ref(self),))
             thread.name, thread.daemon = "dejavox expiry", True
             thread.start()
@@ -100,12 +103,30 @@ class Detector:
         if self._one_shot:
             with self._model_lock:
                 (fingerprint,) = self._one_shot([(fingerprint, samples)])
+        return self._with_state(lambda: self._embedded.check(fingerprint))
+
+    def add_result(
+        self,
+        id: str,
+        accepted: bool | str | None,
+        score: float | None = None,
+        *,
+        tenant: str | None = None,
+    ) -> None:
+        """Give the verifier's decision on the query with that id, before or after `check`."""
+        values = {"id": id, "accepted": accepted, "score": score, "tenant": tenant}
+        result = self._fingerprinter.of_result(
+            read_result(values, self._decisions), Position("api")
+        )
+        self._with_state(lambda: self._embedded.add(result))
+
+    def _with_state(self, work: Callable[[], _T]) -> _T:
         with self._state_lock:
             if self._closed:
                 raise DejavoxError("This Detector has been closed.")
-            verdict = self._embedded.check(fingerprint)
+            done = work()
         self._offer_alerts()
-        return verdict
+        return done
 
     @property
     def allowed(self) -> dict[str, int]:
@@ -184,6 +205,10 @@ def _expire_while_open(reference: "weakref.ref[Detector]") -> None:
     while True:
         time.sleep(_EXPIRE_EVERY_S)
         detector = reference()
-        if detector is None or not detector._expire():
+        try:
+            if detector is None or not detector._expire():
+                return
+        except DejavoxError as error:  # The next query that meets the damage raises it too.
+            log.error("Expired rows are no longer being deleted. %s", error)
             return
         del detector

@@ -1,19 +1,19 @@
 """The topology in one process, with no broker: each query goes all the way before the next."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 
 from dejavox.rules import Rules
-from dejavox.runtime import topology
+from dejavox.runtime import expiry, topology
 from dejavox.runtime.allowlist import AllowList
 from dejavox.runtime.partition import Clock, Partition
-from dejavox.runtime.topology import Stream, Topology
+from dejavox.runtime.topology import Stream
 from dejavox.runtime.unsent_alerts import UnsentAlerts
-from dejavox.stages.outputs import Output, Redelivered, Spared, Withdrawn
+from dejavox.stages.outputs import Joined, Output, Redelivered, Spared, Withdrawn
 from dejavox.state.memory import MemoryStore
-from dejavox.state.table import Store
+from dejavox.state.table import Table
 from dejavox_schemas.finding import Finding
-from dejavox_schemas.internal import Fingerprint, Message, Tick
+from dejavox_schemas.internal import Dismissal, Fingerprint, Message, Tick
 from dejavox_schemas.public import Verdict
 
 _TICK_MS = 1_000
@@ -23,46 +23,52 @@ class Embedded:
     """Use it from one thread at a time. Its alerts wait in `unsent` until they are delivered."""
 
     def __init__(
-        self, rules: Rules, clock: Clock, store: Store | None = None, allow: str | None = None
+        self, rules: Rules, clock: Clock, table: Table | None = None, allow: str | None = None
     ) -> None:
-        self._clock, self._is_durable = clock, store is not None
+        """With no table, history is kept in memory."""
+        self._rules, self._clock, self._is_durable = rules, clock, table is not None
         self._allow_list = AllowList(allow)
         # Both stages share one partition, so that all of a query's writes are committed as one.
-        self._partition = Partition(
-            store or MemoryStore(), Topology(rules, self._allow_list), clock
-        )
+        table = table or Table(MemoryStore(), rules.keep_ms)
+        self._partition = Partition(table, rules, clock, self._allow_list)
         self._ticked_ms = 0
         self._is_behind = True
-        self.unsent = UnsentAlerts(self._partition.table)
+        self.unsent = UnsentAlerts(table)
         self.spared: Counter[str] = Counter()
         """How many queries each entry of the allow-list has spared."""
         self.withdrawn: set[str] = set()
         """The uids of findings that turned out to be retries."""
+        self.joined_results = 0
+        """How many late results have met their queries."""
 
     def check(self, fingerprint: Fingerprint) -> Verdict:
         """The verdict on one query, as known at this moment."""
-        self.tick()
-        query, campaigns = fingerprint.query, self._partition.campaigns
-        # In a flood a query's rows soon leave their buckets, and only its campaign still knows it.
-        was_member = query is not None and campaigns.is_member(query)
-        results = self._run(
-            topology.after_fingerprint(fingerprint) + topology.after_one_shot(fingerprint.one_shot)
-        )
-        flagged = campaigns.verdict_for(query) if query else None
-        if fingerprint.outcome == "scored" and (was_member or Redelivered() in results):
+        ended = self.add(fingerprint)
+        flagged = self.verdict_for(fingerprint)
+        if fingerprint.outcome == "scored" and Redelivered() in ended:
             campaign = flagged.campaign if flagged else None
             return Verdict(fingerprint.id, "duplicate", campaign, "this query was seen before")
-        if flagged:
-            return flagged
-        if fingerprint.outcome in ("rejected", "unscorable"):
-            return Verdict(fingerprint.id, fingerprint.outcome, reason=fingerprint.reason)
-        why_unchecked = fingerprint.one_shot.why_unchecked if fingerprint.one_shot else None
-        return Verdict(fingerprint.id, "clear", reason=why_unchecked)
+        return flagged or unflagged_verdict(fingerprint)
+
+    def add(self, fingerprint: Fingerprint) -> list[Output]:
+        """Take a query or a late result. Returns the outputs that no stage reads."""
+        self.tick()
+        return self._run(
+            topology.after_fingerprint(fingerprint) + topology.after_one_shot(fingerprint.one_shot)
+        )
 
     def verdict_for(self, fingerprint: Fingerprint) -> Verdict | None:
         """The verdict on an earlier query as things stand, or None if it is in no finding."""
         query = fingerprint.query
         return self._partition.campaigns.verdict_for(query) if query else None
+
+    def findings(self) -> list[tuple[Finding, set[str]]]:
+        """Each open finding as it stands, and the accounts that it has met within the window."""
+        return self._partition.campaigns.findings.as_they_stand(self._clock())
+
+    def dismiss(self, dismissal: Dismissal) -> bool:
+        """Returns whether there was such an open finding."""
+        return bool(self._run([dismissal]))
 
     def tick(self) -> None:
         """Close findings and expire rows: once a second, or at every call while work is left."""
@@ -76,7 +82,7 @@ class Embedded:
 
     def expire_slice(self) -> bool:
         """Delete some expired rows, and say whether to call again. This makes no alert."""
-        return self._partition.expire_slice()
+        return expiry.expire_slice(self._partition.table.store, self._rules, self._clock()).has_more
 
     def catch_up(self) -> None:
         """Do all the work that is due, however long it takes."""
@@ -103,25 +109,35 @@ class Embedded:
 
     def _run(self, outputs: list[Output]) -> list[Output]:
         """Pass outputs from stage to stage, and commit. Returns those that no stage reads."""
-        now_ms, results = self._clock(), list[Output]()
+        now_ms, ended = self._clock(), list[Output]()
         while outputs:
-            messages: defaultdict[Stream, list[Message]] = defaultdict(list)
-            for output in topology.without_repeated_matches(outputs):
+            messages: dict[Stream, list[Message]] = {}
+            for output in outputs:
                 if stream := topology.STREAM_OF.get(type(output)):
-                    assert isinstance(output, Message)
-                    messages[stream].append(output)
+                    messages.setdefault(stream, []).append(output)  # type: ignore[arg-type]
                 else:
-                    results.append(output)
+                    ended.append(output)
             outputs = []
             for stream, together in messages.items():
                 outputs += self._partition.process(stream, together, now_ms)
-        for result in results:
-            match result:
+        for output in ended:
+            match output:
                 case Finding():
-                    self.unsent.add(result)
+                    self.unsent.add(output)
                 case Spared():
-                    self.spared[result.entry] += 1
+                    self.spared[output.entry] += 1
                 case Withdrawn():
-                    self.withdrawn.add(result.uid)
+                    self.withdrawn.add(output.uid)
+                case Joined():
+                    self.joined_results += 1
+        self._partition.table.now_ms = now_ms
         self._partition.table.commit_all()
-        return results
+        return ended
+
+
+def unflagged_verdict(fingerprint: Fingerprint) -> Verdict:
+    """On a query that has been all the way, and is in no finding."""
+    if fingerprint.outcome in ("rejected", "unscorable"):
+        return Verdict(fingerprint.id, fingerprint.outcome, reason=fingerprint.reason)
+    why_unchecked = fingerprint.one_shot.why_unchecked if fingerprint.one_shot else None
+    return Verdict(fingerprint.id, "clear", reason=why_unchecked)

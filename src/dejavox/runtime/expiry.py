@@ -1,21 +1,31 @@
-"""Deletes expired rows. It goes by the local clock, and so needs neither traffic nor a broker."""
+"""Deletes expired rows. It goes by the local clock, and needs no traffic, broker or secret."""
+
+from functools import partial
+from typing import NamedTuple
 
 from dejavox.rules import Rules
 from dejavox.runtime import unsent_alerts
 from dejavox.stages.campaign import ledger
-from dejavox.state.table import Store
+from dejavox.stages.cluster import results
+from dejavox.state.store import GROUP_BYTES, Store
 
 # A slice takes a few milliseconds, and is far more rows than one query writes.
 _ROWS_PER_SLICE = 1_000
 
 
-def expire_slice(store: Store, rules: Rules, now_ms: int) -> bool:
-    """Delete some expired rows. Returns whether to call again at once, because more may be left."""
-    if store.sweep(now_ms, _ROWS_PER_SLICE, _is_pinned) == _ROWS_PER_SLICE:
-        return True
-    store.purge(now_ms, rules.purge_ms)
-    return False
+class Expired(NamedTuple):
+    has_more: bool
+    """More may be left, so call again at once."""
+    lone_results: int
+    """How many of the rows were late results that never met their queries."""
 
 
-def _is_pinned(store: Store, group: bytes, slot: bytes) -> bool:
-    return group == unsent_alerts.GROUP or ledger.is_pinned(store, group, slot)
+def expire_slice(store: Store, rules: Rules, now_ms: int) -> Expired:
+    deleted, has_more = store.sweep(now_ms, _ROWS_PER_SLICE, partial(_is_pinned, store))
+    if not has_more:
+        store.purge(now_ms, rules.purge_ms)
+    return Expired(has_more, sum(key[GROUP_BYTES:] == results.LONE_RESULT for key in deleted))
+
+
+def _is_pinned(store: Store, key: bytes) -> bool:
+    return key.startswith(unsent_alerts.GROUP) or ledger.is_pinned(store, key)

@@ -1,81 +1,77 @@
 """One partition's state, and the stage that works on it. Every runtime is made of these."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from functools import cached_property
 
-import msgspec
-
-from dejavox.runtime import expiry
-from dejavox.runtime.topology import Stream, Topology
+from dejavox.rules import Rules
+from dejavox.runtime.allowlist import AllowList
+from dejavox.runtime.topology import Stream
 from dejavox.stages.campaign.stage import CampaignStage
+from dejavox.stages.cluster.rows import MATCH_FRAMES
 from dejavox.stages.cluster.stage import ClusterStage
 from dejavox.stages.outputs import Output
-from dejavox.state.table import Store, Table, Write
-from dejavox_schemas.internal import Message
+from dejavox.state.table import Table
+from dejavox_schemas.internal import Message, Referral
 
 Clock = Callable[[], int]
 """Gives the local time, in milliseconds since the epoch."""
 
 _CHANGELOG_RECORD_BYTES = 256 * 2**10
-_changelog_decoder = msgspec.msgpack.Decoder(list[Write])
+_REFERRALS_REMEMBERED = 4_096
 
 
 class Partition:
     """A worker has one for each partition of a stream. An embedded run has one for both streams."""
 
-    def __init__(self, store: Store, topology: Topology, clock: Clock) -> None:
-        store.set_keep(topology.rules.keep_ms, clock())
-        self.table = Table(store, topology.rules.keep_ms)
-        self._topology, self._clock = topology, clock
-        self._stages: dict[Stream, ClusterStage | CampaignStage] = {}
+    def __init__(
+        self,
+        table: Table,
+        rules: Rules,
+        clock: Clock,
+        allow_list: AllowList | None = None,
+        number: int = 0,
+        *,
+        is_partial: bool = False,
+    ) -> None:
+        """`is_partial` says that the table holds only the partition's latest history."""
+        self.table, self.number, self.is_partial = table, number, is_partial
+        self._rules, self._clock, self._allow_list = rules, clock, allow_list or AllowList(None)
+        self._cluster = ClusterStage(table, rules, number, is_partial=is_partial)
+        self._referred: OrderedDict[tuple[object, ...], None] = OrderedDict()
 
-    @property
+    @cached_property
     def campaigns(self) -> CampaignStage:
-        stage = self._stage(Stream.MATCHES)
-        assert isinstance(stage, CampaignStage)
-        return stage
+        """The stage keeps some rows in memory, so ask for it only once the table is restored."""
+        return CampaignStage(self.table, self._rules, lambda: self._allow_list.entries)
 
-    def process(self, stream: Stream, messages: Iterable[Message], time_ms: int) -> list[Output]:
+    def process(
+        self, stream: Stream, messages: Iterable[Message], time_ms: int, request: int | None = None
+    ) -> list[Output]:
         """`time_ms` is when the messages were sent, which stays the same if they are read again."""
-        stage, outputs = self._stage(stream), list[Output]()
-        self.table.now_ms = self._clock()
+        stage = self._cluster if stream is Stream.POSTINGS else self.campaigns
+        self.table.now_ms, outputs = self._clock(), list[Output]()
         for message in messages:
-            self.table.seal(over_bytes=_CHANGELOG_RECORD_BYTES)
-            outputs += stage.process(message, time_ms)
+            if not (isinstance(message, Referral) and self._is_repeated(message, request)):
+                self.table.close_batch(over_bytes=_CHANGELOG_RECORD_BYTES)
+                outputs += stage.process(message, time_ms)
         return outputs
 
     def close_findings(self, because: str = "") -> list[Output]:
         self.table.now_ms = self._clock()
         return self.campaigns.findings.close_all(self.table.now_ms, because)
 
-    def expire_slice(self) -> bool:
-        """Returns whether to call again at once."""
-        return expiry.expire_slice(self.table.store, self._topology.rules, self._clock())
+    def _is_repeated(self, referral: Referral, request: int | None) -> bool:
+        """Several of a query's keys may ask for the same comparison, which need be made only once.
 
-    def seal(self) -> list[bytes]:
-        """Changelog records for all the writes so far. Each holds the writes of whole messages."""
-        self.table.seal()
-        return [msgspec.msgpack.encode(writes) for writes in self.table.sealed()]
-
-    def commit(self, offsets: Iterable[int]) -> None:
-        """The changelog has the records from `seal`, at these offsets."""
-        for offset in offsets:
-            self.table.commit(offset)
-
-    def restore(self, records: Iterable[tuple[bytes, int]], last_offset: int) -> None:
-        """Apply changelog records, each given with its timestamp.
-
-        They may have been written under another window, so rows expire by that timestamp.
+        A request of `dejavox serve` waits only for its own comparisons, so it makes them again.
         """
-        keep_ms = self._topology.rules.keep_ms
-        writes = [
-            (group, slot, value, written_ms + keep_ms)
-            for record, written_ms in records
-            for group, slot, value, _ in _changelog_decoder.decode(record)
-        ]
-        self.table.store.apply(writes, last_offset)
-        self._stages.clear()  # A stage keeps some of its rows in memory.
-
-    def _stage(self, stream: Stream) -> ClusterStage | CampaignStage:
-        if stream not in self._stages:
-            self._stages[stream] = self._topology.stage(stream, self.table)
-        return self._stages[stream]
+        new, old = referral.new_spot, referral.old_spot
+        stretches = new.view, old.view, 2 * new.start // MATCH_FRAMES
+        comparison = (referral.new.number, referral.old, stretches, request)
+        if comparison in self._referred:
+            return True
+        self._referred[comparison] = None
+        if len(self._referred) > _REFERRALS_REMEMBERED:
+            self._referred.popitem(last=False)
+        return False

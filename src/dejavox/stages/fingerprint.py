@@ -1,4 +1,4 @@
-"""Stage 1: a query becomes postings, one for each bucket that it belongs in. Audio ends here."""
+"""Stage 1: a query becomes a posting, with its features and its keys. Audio ends here."""
 
 import hashlib
 import itertools
@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dejavox import limits
 from dejavox.audio import RATE, Samples
 from dejavox.audio.decode import Views, decode_views
 from dejavox.audio.wav import to_wav
@@ -14,45 +13,48 @@ from dejavox.errors import Rejected
 from dejavox.features import anchors, harmonics
 from dejavox.features.adlsh import ad_lsh
 from dejavox.features.analysis import Analysis, analyse
-from dejavox.features.clip import concatenate
-from dejavox.features.fbank import HOP, fbank
+from dejavox.features.fbank import HOP, fbank, paper_fbank
 from dejavox.ingest import chunks
-from dejavox.ingest.fields import Reading, read_query
+from dejavox.ingest.fields import Reading, ResultReading, read_query
 from dejavox.ingest.times import epoch_ms
 from dejavox.rules import Rules
 from dejavox.stages import hashing
-from dejavox_schemas.internal import ChannelKeys, Fingerprint, KeyKind, Position, Posting, QueryInfo
+from dejavox.stages.keys import Keys
+from dejavox_schemas.internal import (
+    AnchoredKey,
+    ChannelKeys,
+    Features,
+    Fingerprint,
+    KeyKind,
+    Position,
+    Posting,
+    QueryInfo,
+    Result,
+    Spot,
+)
 from dejavox_schemas.public import Query
 
-# A hash key's posting holds 4 s around its anchor, so cost grows in step with a clip's length.
-POSTING_FRAMES = 128
-# Comparing two postings costs the product of their lengths, so many long channels share a limit.
-_ACCOUNT_FRAMES = 2 * (limits.MAX_SECONDS + 1) * RATE // HOP
+# A key's bucket holds 0.4 s around the anchor, which is enough to turn most strangers away.
+_EXCERPT_FRAMES = 12
+# The keys of a clip of over 4 s travel with it, to show how much of it another clip shares.
+_LONG_FRAMES = 128
 _BLOCK_SAMPLES = RATE // 4
 _NO_SPEECH = "silence, a steady tone or noise, or too little speech"
 
 
-class _Filing(NamedTuple):
-    """A posting that has yet to be given its query."""
+class _Heard(NamedTuple):
+    """What is made of a query's audio. With no views, it could not be checked."""
 
-    key: bytes
-    kind: KeyKind
-    features: bytes
-    sketch: bytes = b""
-
-
-class _Filed(NamedTuple):
-    filings: list[_Filing]
-    has_speech: bool
-    anchor_keys: bytes = b""
+    views: list[Features]
+    anchored_keys: list[AnchoredKey]
     channel_keys: tuple[ChannelKeys, ...] = ()
+    ad_lsh: str = ""
 
 
 class Fingerprinter:
     def __init__(self, rules: Rules, secret: bytes) -> None:
-        self._rules = rules
-        self._salt = hashlib.blake2b(secret, person=b"dejavox salt").digest()
-        self._matrices = anchors.projections(secret)
+        self._rules, self._keys = rules, Keys(secret)
+        self._salt, self._matrices = self._keys.salt, anchors.projections(secret)
 
     def __call__(self, query: Query, position: Position, received_ms: int) -> Fingerprint:
         """`received_ms` stands in for a missing time, and bounds one that is in the future."""
@@ -63,56 +65,34 @@ class Fingerprinter:
     ) -> tuple[Fingerprint, Samples | None]:
         """The fingerprint and, unless the query is rejected, its samples for the one-shot check."""
         query, dropped, refusal = reading
-        query_id = query.id or str(position)
-        time_ms = received_ms if query.time is None else min(epoch_ms(query.time), received_ms)
+        views = None
         try:
-            if refusal:
-                raise Rejected(refusal)
-            views = decode_views(query, self._rules.channel)
+            views = None if refusal else decode_views(query, self._rules.channel)
         except Rejected as error:
+            refusal = str(error)
+        posting = self._posting(query, views, position, received_ms)
+        query_id = posting.query.id
+        if views is None:
             return Fingerprint(
-                query_id, position, "rejected", [], str(error), dropped=dropped
+                query_id, position, "rejected", posting, refusal, None, dropped
             ), None
-
-        samples, frame_count = views.main, len(views.main) // HOP + 1
-        tenant, speaker, call = query.tenant or "", query.speaker or "", query.call or ""
-        if self._rules.profile == "paper":
-            filed = self._file_as_published(tenant, samples)
-        else:
-            filed = self._file(tenant, speaker, views)
-
-        view_hashes = (hashlib.sha256(view.data).digest() for view in views.all)
-        audio_hash = hashing.number(*view_hashes, salt=self._salt)
-        query_hash = hashing.number(tenant, speaker, query_id, audio_hash, salt=self._salt)
-        # One sender's unchanged audio is one attempt, until the campaign stage finds a replay.
-        sender = (speaker or call) if self._rules.profile == "default" else ""
-        info = QueryInfo(
-            query_hash=query_hash,
-            attempt_id=hashing.number(tenant, sender, audio_hash) if sender else query_hash,
-            audio_hash=audio_hash,
-            time_ms=time_ms,
-            id=query_id,
-            tenant=tenant,
-            speaker=speaker,
-            source=query.source or "",
-            call=call,
-            accepted=query.accepted,
-            position=position,
-            block_hashes=self._block_hashes(samples) if call else b"",
-            frame_count=frame_count,
-            anchor_keys=filed.anchor_keys if frame_count > POSTING_FRAMES else b"",
-            channel_keys=filed.channel_keys,
-        )
-        # Two anchors may give the same key, and a bucket holds a query once.
-        by_key = {filing.key: filing for filing in filed.filings}
-        postings = [Posting(f.key, f.kind, info, f.features, f.sketch) for f in by_key.values()]
-        if not filed.has_speech:
-            reason = chunks.REASON if chunks.is_chunk(samples) else _NO_SPEECH
+        if not posting.views:
+            reason = chunks.REASON if chunks.is_chunk(views.main) else _NO_SPEECH
             unscorable = Fingerprint(
-                query_id, position, "unscorable", postings, reason, dropped=dropped
+                query_id, position, "unscorable", posting, reason, None, dropped
             )
-            return unscorable, samples
-        return Fingerprint(query_id, position, "scored", postings, dropped=dropped), samples
+            return unscorable, views.main
+        return Fingerprint(query_id, position, "scored", posting, dropped=dropped), views.main
+
+    def of_result(self, reading: ResultReading, position: Position) -> Fingerprint:
+        """An event with neither a decision nor a score is left out, so that a later one counts."""
+        query_id, accepted, score, tenant = reading
+        if query_id is None:
+            reason = "result has no id, so it names no query"
+            return Fingerprint(str(position), position, "result", reason=reason)
+        result = Result(self._keys.of_result(query_id), accepted, score, tenant)
+        is_empty = accepted is None and score is None
+        return Fingerprint(query_id, position, "result", result=None if is_empty else result)
 
     def warm_up(self) -> None:
         """Run the compiled loops once, so that no query waits for the compiler."""
@@ -120,59 +100,71 @@ class Fingerprinter:
         buzz = 0.1 * np.sign(np.sin(2 * np.pi * (120 * t + 40 * t * t))) * (t < 0.5)
         self(Query(to_wav(buzz)), Position("warm-up"), 0)
 
-    def _file(self, tenant: str, speaker: str, views: Views) -> _Filed:
-        """The account's bucket gets every view, end to end. Each view has hash keys of its own."""
-        analyses = [analyse(view) for view in views.all]
-        speech = [analysis for analysis in analyses if analysis]
-        filings = []
-        if speaker:
-            whole = concatenate([a.clip.part(0, _ACCOUNT_FRAMES // len(speech)) for a in speech])
-            filings.append(
-                _Filing(self._key(tenant, KeyKind.SPEAKER, speaker), KeyKind.SPEAKER, *whole)
-            )
-        anchor_keys, channel_keys = b"", []
-        for view, analysis in zip(views.all, analyses, strict=True):
-            if analysis is None:
-                continue
-            ad_lsh_filing, *anchored = self._hash_filings(tenant, analysis)
-            filings += [ad_lsh_filing, *anchored]
-            anchor_keys = b"".join(filing.key[:4] for filing in anchored)
-            if any(view is party for party in views.parties):
-                channel_keys.append(ChannelKeys(anchor_keys, self._loudest_hash(view)))
+    def _posting(
+        self, query: Query, views: Views | None, position: Position, received_ms: int
+    ) -> Posting:
+        tenant, speaker, call = query.tenant or "", query.speaker or "", query.call or ""
+        query_id, is_paper = query.id or str(position), self._rules.profile == "paper"
+        heard = _Heard([], [])
+        if views:
+            heard = _hear_as_published(views.main) if is_paper else self._hear(tenant, views)
+        audio = [view.data for view in views.all] if views else [memoryview(query.audio)]
+        audio_hash = hashing.number(*(hashlib.sha256(a).digest() for a in audio), salt=self._salt)
+        query_hash = hashing.number(tenant, speaker, query_id, audio_hash, salt=self._salt)
+        # One sender's unchanged audio is one attempt, until the campaign stage finds a replay.
+        sender = (speaker or call) if heard.views and not is_paper else ""
+        frame_count = len(views.main) // HOP + 1 if views else 0
+        last_view = [a for a in heard.anchored_keys if a.spot.view == len(heard.views) - 1]
+        info = QueryInfo(
+            query_hash=query_hash,
+            attempt_id=hashing.number(tenant, sender, audio_hash) if sender else query_hash,
+            audio_hash=audio_hash,
+            time_ms=received_ms if query.time is None else min(epoch_ms(query.time), received_ms),
+            id=query_id,
+            tenant=tenant,
+            speaker=speaker,
+            source=query.source or "",
+            call=call,
+            accepted=query.accepted,
+            position=position,
+            block_hashes=self._block_hashes(views.main) if views and call else b"",
+            frame_count=frame_count,
+            anchor_keys=_abridged(last_view) if frame_count > _LONG_FRAMES else b"",
+            channel_keys=heard.channel_keys,
+            score=query.score,
+        )
+        homes = {KeyKind.AD_LSH: heard.ad_lsh, KeyKind.SPEAKER: speaker, KeyKind.CALL: call}
+        kind, home = next(((k, v) for k, v in homes.items() if v), (KeyKind.QUERY, query_hash))
+        # Two anchors may give the same key, and a bucket holds a query once.
+        anchored = list({each.key: each for each in heard.anchored_keys}.values())
+        awaits = self._rules.awaits_results and query.id and query.accepted is None
+        result_key = self._keys.of_result(query_id) if awaits else b""
+        home_key = self._keys.of_bucket(tenant, kind, home)
+        return Posting(home_key, kind, info, heard.views, anchored, result_key)
+
+    def _hear(self, tenant: str, views: Views) -> _Heard:
+        """Each view that holds speech has features and keys of its own."""
+        features: list[Features] = []
+        anchored, channel_keys = [], []
+        for view in views.all:
+            if analysis := analyse(view):
+                own = self._anchored_keys(tenant, analysis, len(features))
+                features.append(analysis.clip)
+                anchored += own
+                if any(view is party for party in views.parties):
+                    channel_keys.append(ChannelKeys(_abridged(own), self._loudest_hash(view)))
         parties = channel_keys if _are_different_speech(channel_keys) else channel_keys[:1]
-        return _Filed(filings, bool(speech), anchor_keys, tuple(parties))
+        return _Heard(features, anchored, tuple(parties))
 
-    def _hash_filings(self, tenant: str, analysis: Analysis) -> list[_Filing]:
-        """Ad-LSH's, and then each anchor's in time order."""
-
-        def filing(kind: KeyKind, value: object, frame: int) -> _Filing:
-            piece = analysis.clip.cut(frame, POSTING_FRAMES)
-            return _Filing(self._key(tenant, kind, value), kind, *piece)
-
-        found, suffix = anchors.anchors(
-            analysis.speech.energies, analysis.speech.level, self._matrices
-        )
-        middle = found[len(found) // 2].frame
-        # Without the suffix, Ad-LSH puts most of the people who say one passphrase in one bucket.
-        return [
-            filing(KeyKind.AD_LSH, (ad_lsh(analysis.log_fbank), suffix), middle),
-            *(
-                filing(KeyKind.COARSE if a.coarse else KeyKind.FINE, (a.family, a.symbols), a.frame)
-                for a in found
-            ),
-        ]
-
-    def _file_as_published(self, tenant: str, samples: Samples) -> _Filed:
-        log_fbank, telephone = fbank(samples)
-        if not len(log_fbank) or harmonics.speech(telephone) is None:
-            return _Filed([], has_speech=False)
-        key = self._key(tenant, KeyKind.AD_LSH, ad_lsh(log_fbank))
-        return _Filed(
-            [_Filing(key, KeyKind.AD_LSH, log_fbank.astype("<f4").tobytes())], has_speech=True
-        )
-
-    def _key(self, tenant: str, kind: KeyKind, value: object) -> bytes:
-        return hashing.digest(tenant, kind, value, salt=self._salt)
+    def _anchored_keys(self, tenant: str, analysis: Analysis, view: int) -> list[AnchoredKey]:
+        """In time order."""
+        speech, found = analysis.speech, []
+        for anchor in anchors.anchors(speech.energies, speech.level, self._matrices):
+            kind = KeyKind.COARSE if anchor.coarse else KeyKind.FINE
+            key = self._keys.of_bucket(tenant, kind, (anchor.family, anchor.symbols))
+            start = analysis.clip.start_of_cut(anchor.frame, _EXCERPT_FRAMES)
+            found.append(AnchoredKey(key, kind, Spot(view, start, start + _EXCERPT_FRAMES)))
+        return found
 
     def _loudest_hash(self, samples: Samples) -> int:
         """To 8 bits, because resampling rounds differently when the same audio begins elsewhere."""
@@ -187,6 +179,17 @@ class Fingerprinter:
             hashlib.sha256(self._salt + samples[at - _BLOCK_SAMPLES : at].data).digest()[:2]
             for at in range(_BLOCK_SAMPLES, len(samples) + 1, _BLOCK_SAMPLES)
         )
+
+
+def _hear_as_published(samples: Samples) -> _Heard:
+    log_fbank = paper_fbank(samples)
+    if not len(log_fbank) or harmonics.speech(fbank(samples)) is None:
+        return _Heard([], [])
+    return _Heard([(log_fbank.astype("<f4").tobytes(), b"")], [], ad_lsh=ad_lsh(log_fbank))
+
+
+def _abridged(anchored: list[AnchoredKey]) -> bytes:
+    return b"".join(each.key[:4] for each in anchored)
 
 
 def _are_different_speech(channels: list[ChannelKeys]) -> bool:

@@ -4,7 +4,7 @@ import hashlib
 
 import msgspec
 
-from dejavox.state.table import GROUP_BYTES
+from dejavox.state.store import GROUP_BYTES
 
 
 def digest(*fields: object, salt: bytes = b"", size: int = GROUP_BYTES) -> bytes:

@@ -8,13 +8,15 @@ from dejavox_schemas.public import DeadLetter, Verdict
 
 
 class Redelivered(Struct, frozen=True):
-    """The posting was in its bucket already."""
+    """The query was at its home already."""
 
 
 class Evicted(Struct, frozen=True):
-    """A full bucket gave up this many rows before their time."""
+    """A full bucket gave up an entry that was still within the window."""
 
-    rows: int
+
+class Joined(Struct, frozen=True):
+    """A late result has met its query."""
 
 
 class Spared(Struct, frozen=True):
@@ -29,4 +31,5 @@ class Withdrawn(Struct, frozen=True):
     uid: str
 
 
-Output = Message | Finding | Verdict | DeadLetter | Redelivered | Evicted | Spared | Withdrawn
+Event = Redelivered | Evicted | Joined | Spared | Withdrawn
+Output = Message | Finding | Verdict | DeadLetter | Event

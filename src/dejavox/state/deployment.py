@@ -1,14 +1,23 @@
-"""The facts that stored fingerprints depend on. State is opened only by a run that shares them."""
+"""The facts that stored state depends on. It is opened only by a run that shares them."""
 
 import hashlib
+import hmac
 import secrets
+from typing import NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from dejavox.errors import DejavoxError
 from dejavox.settings import Settings
+from dejavox.state.seal import Seal
 from dejavox_schemas.internal import FORMAT
+
+# Whoever can read the state can try guesses at the secret, some dozens a second on one core.
+SHORTEST_SECRET = 12
+
+Shared = dict[str, str | float | bool]
 
 
 class Deployment(Struct, frozen=True, kw_only=True):
@@ -22,11 +31,22 @@ class Deployment(Struct, frozen=True, kw_only=True):
     secret_digest: str
     made_secret: str | None
     """Kept only when the user supplied none."""
+    shared: Shared = field(default_factory=dict)
+    """On Kafka, the settings that may change, but only for all workers at once."""
+    format_1_ends: dict[str, list[int]] = field(default_factory=dict)
+    """For each stream and changelog, the offset in each partition at which format 1 ended."""
+    proof: str = ""
+    """Shows that somebody who had the secret wrote those offsets."""
 
     @classmethod
     def new(
         cls, settings: Settings, partitions: int = 1, campaign_partitions: int = 1
     ) -> "Deployment":
+        if settings.secret and len(settings.secret) < SHORTEST_SECRET:
+            raise DejavoxError(
+                f"The secret must have {SHORTEST_SECRET} characters or more, since the state is "
+                f"sealed with it. `openssl rand -base64 32` makes a good one."
+            )
         history, secret = secrets.token_hex(8), settings.secret or secrets.token_urlsafe(32)
         return cls(
             format=FORMAT,
@@ -50,26 +70,21 @@ class Deployment(Struct, frozen=True, kw_only=True):
                 )
             return msgspec.json.decode(data, type=cls)
         except msgspec.DecodeError as error:
-            raise DejavoxError(f"{where} does not hold Dejavox's state: {error}.") from None
+            raise UnreadableFacts(f"{where} does not hold Dejavox's state: {error}.") from None
 
     def __repr__(self) -> str:
         return f"Deployment(history={self.history!r}, ...)"
 
-    def migrated(self) -> "Deployment":
-        """Format 2 adds fields at the ends of rows, so only the number has to change.
-
-        Rows of format 1 read as having no sketch, and match by their signatures until they expire.
-        """
-        return msgspec.structs.replace(self, format=FORMAT)
-
-    def without_secret(self) -> "Deployment":
-        return msgspec.structs.replace(self, made_secret=None)
-
     def to_json(self) -> bytes:
         return msgspec.json.encode(self)
 
-    def secret_for(self, settings: Settings, where: str, start_afresh: str) -> bytes:
-        """The secret to use, if `settings` would make fingerprints that meet the stored ones."""
+    def is_format_1(self, stream: str, partition: int, offset: int) -> bool:
+        """Whether that record is from before the upgrade. No later one is trusted unsealed."""
+        ends = self.format_1_ends.get(stream)
+        return ends is not None and offset < ends[partition]
+
+    def unlock(self, settings: Settings, where: str, start_afresh: str) -> "History":
+        """The history, if `settings` would make fingerprints that meet the stored ones."""
         secret = settings.secret or self.made_secret
         differences = [
             f"{name} is {getattr(settings, name) or 'unset'} but was {was or 'unset'}"
@@ -85,7 +100,29 @@ class Deployment(Struct, frozen=True, kw_only=True):
                 f"The history in {where} would not match new queries: {'; '.join(differences)}. "
                 f"Restore the earlier settings or, to begin a fresh history, {start_afresh}."
             )
-        return secret.encode()
+        return History(self, secret.encode(), Seal(secret.encode(), self.history))
+
+
+class History(NamedTuple):
+    """A deployment's facts, with the secret that opens its state."""
+
+    facts: Deployment
+    secret: bytes
+    seal: Seal
+
+    def __repr__(self) -> str:
+        return f"History({self.facts!r})"
+
+    def proved(self, facts: Deployment) -> Deployment:
+        ends = msgspec.json.encode(facts.format_1_ends, order="deterministic")
+        return replace(facts, proof=self.seal.seal(b"proof", ends).hex())
+
+    def is_proved(self, facts: Deployment) -> bool:
+        return hmac.compare_digest(self.proved(facts).proof.encode(), facts.proof.encode())
+
+
+class UnreadableFacts(DejavoxError):
+    pass
 
 
 class _Versioned(Struct):

@@ -1,48 +1,58 @@
 """The store of a run that keeps nothing."""
 
 from collections import OrderedDict
+from typing import NoReturn
 
-from dejavox.state.table import Pinned, Write
+from dejavox.state.store import GROUP_BYTES, Pinned, Write
 
 
 class MemoryStore:
     def __init__(self) -> None:
+        self.offset: int | None = None
         self._groups: dict[bytes, dict[bytes, bytes]] = {}
-        self._expiries: OrderedDict[tuple[bytes, bytes], int] = OrderedDict()  # Oldest first.
+        self._expiries: OrderedDict[bytes, int] = OrderedDict()  # Oldest first.
 
-    def get(self, group: bytes, slot: bytes) -> bytes | None:
-        return self._groups.get(group, {}).get(slot)
+    def get(self, key: bytes) -> bytes | None:
+        rows = self._groups.get(key[:GROUP_BYTES])
+        return rows.get(key) if rows else None
 
     def rows(self, group: bytes) -> dict[bytes, bytes]:
         return dict(self._groups.get(group, ()))
 
-    def apply(self, writes: list[Write], offset: int | None = None) -> None:
-        for group, slot, value, expires_ms in writes:
-            self._delete(group, slot)
-            if value is not None:
-                self._groups.setdefault(group, {})[slot] = value
-                self._expiries[group, slot] = expires_ms
+    def apply(self, writes: list[Write], expires_ms: int, offset: int | None = None) -> None:
+        for key, value in writes:
+            if value is None:
+                self._delete(key)
+            else:
+                self._groups.setdefault(key[:GROUP_BYTES], {})[key] = value
+                self._expiries[key] = expires_ms
+                self._expiries.move_to_end(key)
+        self.offset = self.offset if offset is None else offset
 
-    def set_keep(self, keep_ms: int, now_ms: int) -> None:
+    def set_keep(self, keep_ms: int) -> None:
         """This store ends with its process, so it holds no rows from under another window."""
 
-    def sweep(self, now_ms: int, limit: int, pinned: Pinned) -> int:
-        swept = 0
-        while self._expiries and swept < limit:
-            row, expires_ms = next(iter(self._expiries.items()))
+    def sweep(self, now_ms: int, limit: int, pinned: Pinned) -> tuple[list[bytes], bool]:
+        deleted: list[bytes] = []
+        for _ in range(limit):
+            key, expires_ms = next(iter(self._expiries.items()), (b"", now_ms + 1))
             if expires_ms > now_ms:
-                break
-            if pinned(self, *row):
-                del self._expiries[row]
+                return deleted, False
+            if pinned(key):
+                del self._expiries[key]
             else:
-                self._delete(*row)
-            swept += 1
-        return swept
+                self._delete(key)
+                deleted.append(key)
+        return deleted, True
 
     def purge(self, now_ms: int, every_ms: int) -> None:
         """There are no files."""
 
-    def _delete(self, group: bytes, slot: bytes) -> None:
-        self._expiries.pop((group, slot), None)
-        if self._groups.get(group, {}).pop(slot, None) is not None and not self._groups[group]:
-            del self._groups[group]
+    def fail(self, cause: object) -> NoReturn:
+        raise MemoryError(cause)
+
+    def _delete(self, key: bytes) -> None:
+        self._expiries.pop(key, None)
+        rows = self._groups.get(key[:GROUP_BYTES], {})
+        if rows.pop(key, None) is not None and not rows:
+            del self._groups[key[:GROUP_BYTES]]

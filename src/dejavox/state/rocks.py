@@ -1,24 +1,42 @@
 """The RocksDB store, for one partition of a worker or for all of an embedded run.
 
-    r <group> <slot>          ->  <stamp> <value>    a row
-    x <stamp> <group> <slot>  ->                     an index of rows by stamp
-    m <name>                  ->  a number           facts about the store
+    r <key>             ->  <stamp> <value>    a row
+    x <stamp> <random>  ->  keys               the rows that one batch wrote
+    m <name>            ->  a number           facts about the store
 
-A stamp is 8 bytes, big-endian, so the index is in order of time. It is when the row would expire
+A stamp is 6 bytes, big-endian, so the batches are in order of time. It is when a row would expire
 under the store's first window. When the window changes, no row is rewritten: the store records the
 difference as its *shift*, and a row expires at its stamp less the shift.
 """
 
 import functools
+import os
 import threading
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import NoReturn
 
+import msgspec
 import rocksdict
 
-from dejavox.state.table import GROUP_BYTES, Pinned, Write
+from dejavox.errors import DejavoxError
+from dejavox.state.store import GROUP_BYTES, Pinned, Write
 
 _OFFSET, _PURGED, _KEEP, _SHIFT = b"m offset", b"m purged", b"m keep", b"m shift"
+_STAMP_BYTES = 6
+_keys_decoder = msgspec.msgpack.Decoder(list[bytes])
+
+
+class Damaged(DejavoxError):
+    """A store's files are not as they were written."""
+
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(
+            f"The state in {path} is damaged ({cause}). Restore that folder from a backup, or "
+            f"delete it to begin a fresh history."
+        )
+        self.path, self.cause = path, cause
 
 
 @functools.cache
@@ -34,7 +52,10 @@ def _options() -> rocksdict.Options:
     options.set_memtable_prefix_bloom_ratio(0.02)
     options.set_write_buffer_size(32 * 2**20)
     options.set_write_buffer_manager(rocksdict.WriteBufferManager(96 * 2**20, False))
-    options.set_compression_type(rocksdict.DBCompressionType.lz4())
+    # Sealed rows do not compress.
+    options.set_compression_type(rocksdict.DBCompressionType.none())
+    # By default, RocksDB would silently drop all of its log that follows a damaged record.
+    options.set_wal_recovery_mode(rocksdict.DBRecoveryMode.tolerate_corrupted_tail_records())
     options.set_max_open_files(256)
     # The manifest names each file's first and last key. This rewrites it whenever the files change.
     options.set_max_manifest_file_size(1)
@@ -45,8 +66,18 @@ def _options() -> rocksdict.Options:
 
 
 class RocksStore:
+    """rocksdict raises a bare `Exception` for every failure, which `fail` then tells apart."""
+
     def __init__(self, path: Path) -> None:
-        self._db = rocksdict.Rdict(str(path), _options())
+        self.path = path
+        if not (path / "CURRENT").exists() and any(path.glob("*.sst")):
+            self.fail("the file CURRENT is missing")
+        # rocksdict prefers this file to the options that it is given, and a crash can empty it.
+        (path / "rocksdict-config.json").unlink(missing_ok=True)
+        try:
+            self._db = rocksdict.Rdict(str(path), _options())
+        except Exception as error:
+            self.fail(error)
         self._in_group = rocksdict.ReadOptions()
         self._in_group.set_prefix_same_as_start(True)
         self._in_order = rocksdict.ReadOptions()
@@ -58,75 +89,77 @@ class RocksStore:
 
     @property
     def offset(self) -> int | None:
-        """The offset of the last changelog record that was applied."""
         return self._number(_OFFSET)
 
-    def get(self, group: bytes, slot: bytes) -> bytes | None:
-        stored: bytes | None = self._db.get(b"r" + group + slot)
-        return None if stored is None else stored[8:]
+    def get(self, key: bytes) -> bytes | None:
+        stored = self._get(b"r" + key)
+        return None if stored is None else stored[_STAMP_BYTES:]
 
     def rows(self, group: bytes) -> dict[bytes, bytes]:
-        found = self._db.items(from_key=b"r" + group, read_opt=self._in_group)
-        return {key[1 + GROUP_BYTES :]: stored[8:] for key, stored in found}  # type: ignore[index,misc]
+        found = self._scan(b"r" + group, b"r" + group, self._in_group)
+        return {key[1:]: stored[_STAMP_BYTES:] for key, stored in found}
 
-    def apply(self, writes: list[Write], offset: int | None = None) -> None:
+    def raw_rows(self) -> Iterator[tuple[bytes, bytes]]:
+        """Every row's key and stored bytes, for a migration."""
+        return ((key[1:], stored) for key, stored in self._scan(b"r", b"r", self._in_order))
+
+    def apply(self, writes: list[Write], expires_ms: int, offset: int | None = None) -> None:
         batch = rocksdict.WriteBatch(raw_mode=True)
-        for group, slot, value, expires_ms in writes:
+        stamp, written = max(expires_ms + self._shift_ms, 0).to_bytes(_STAMP_BYTES), []
+        for key, value in writes:
             if value is None:
-                batch.delete(b"r" + group + slot)
+                batch.delete(b"r" + key)
             else:
-                stamp = (expires_ms + self._shift_ms).to_bytes(8)
-                batch.put(b"r" + group + slot, stamp + value)
-                batch.put(index := b"x" + stamp + group + slot, b"")
-                self._swept_to = min(self._swept_to, index)
+                batch.put(b"r" + key, stamp + value)
+                written.append(key)
+        if written:
+            batch.put(b"x" + stamp + os.urandom(6), msgspec.msgpack.encode(written))
+            self._swept_to = min(self._swept_to, b"x" + stamp)
         if offset is not None:
             batch.put(_OFFSET, b"%d" % offset)
-        self._db.write(batch)
+        self._write(batch)
 
-    def set_keep(self, keep_ms: int, now_ms: int) -> None:
-        earlier_keep_ms = self._number(_KEEP)
-        if earlier_keep_ms is None:
-            # The window was not recorded. No row was written later than now, so the last stamp
-            # shows how long it was at least.
-            last = self._db.keys(backwards=True, from_key=b"y", read_opt=self._in_order)
-            index = next(iter(last), b"")
-            assert isinstance(index, bytes)
-            stamp_ms = int.from_bytes(index[1:9]) if index.startswith(b"x") else 0
-            earlier_keep_ms = max(keep_ms, stamp_ms - now_ms)
-        self._shift_ms += earlier_keep_ms - keep_ms
+    def set_keep(self, keep_ms: int) -> None:
+        self._shift_ms += (self._number(_KEEP) or keep_ms) - keep_ms
         batch = rocksdict.WriteBatch(raw_mode=True)
         batch.put(_KEEP, b"%d" % keep_ms)
         batch.put(_SHIFT, b"%d" % self._shift_ms)
-        self._db.write(batch)
+        self._write(batch)
 
-    def sweep(self, now_ms: int, limit: int, pinned: Pinned) -> int:
-        end = b"x" + max(now_ms + self._shift_ms + 1, 0).to_bytes(8)
+    def sweep(self, now_ms: int, limit: int, pinned: Pinned) -> tuple[list[bytes], bool]:
+        end = b"x" + max(now_ms + self._shift_ms + 1, 0).to_bytes(_STAMP_BYTES)
         batch = rocksdict.WriteBatch(raw_mode=True)
-        swept = 0
-        for index in self._db.keys(from_key=self._swept_to, read_opt=self._in_order):
-            assert isinstance(index, bytes)
+        deleted, looked_at = list[bytes](), 0
+        for index, keys in self._scan(self._swept_to, b"x", self._in_order):
             self._swept_to = index
-            if index >= end or swept == limit:
+            if index >= end or looked_at >= limit:
                 break
-            stamp, group, slot = index[1:9], index[9 : 9 + GROUP_BYTES], index[9 + GROUP_BYTES :]
-            stored = self._db.get(row := b"r" + group + slot) or b""
-            # A row that was written again has another stamp, and a later entry in the index.
-            if stored[:8] == stamp and not pinned(self, group, slot):
-                batch.delete(row)
+            for key in _keys_decoder.decode(keys):
+                looked_at += 1
+                # A row that was written again has another stamp, and is in a later batch too.
+                stamp = (self._get(b"r" + key) or b"")[:_STAMP_BYTES]
+                if stamp == index[1 : 1 + _STAMP_BYTES] and not pinned(key):
+                    batch.delete(b"r" + key)
+                    deleted.append(key)
             batch.delete(index)
-            swept += 1
-        if swept:
-            self._db.write(batch)
-        return swept
+        if looked_at:
+            self._write(batch)
+        return deleted, looked_at >= limit
 
     def purge(self, now_ms: int, every_ms: int) -> None:
         """Start a compaction if one is due: until then, deleted rows are still in the files."""
         purged_ms = self._number(_PURGED)
         if purged_ms is None:
-            self._db.put(_PURGED, b"%d" % now_ms)
+            self._note_purge(now_ms)
         elif now_ms - purged_ms >= every_ms and not (self._purging and self._purging.is_alive()):
             self._purging = threading.Thread(target=self._compact, args=(now_ms,), name="purge")
             self._purging.start()
+
+    def fail(self, cause: object) -> NoReturn:
+        """A full disk or a missing right is no damage, and deleting the folder would not help."""
+        if str(cause).startswith("IO error") and "No such file" not in str(cause):
+            raise DejavoxError(f"Cannot use the state in {self.path}: {cause}.") from None
+        raise Damaged(self.path, cause) from None
 
     def close(self, *, finish_purge: bool = True) -> None:
         cancelling = not finish_purge and self._purging is not None and self._purging.is_alive()
@@ -135,8 +168,11 @@ class RocksStore:
         if self._purging:
             self._purging.join()
         # Once cancelled, RocksDB refuses the last flush. Its write-ahead log has those rows.
-        with suppress(Exception) if cancelling else nullcontext():
-            self._db.close()
+        try:
+            with suppress(Exception) if cancelling else nullcontext():
+                self._db.close()
+        except Exception as error:
+            self.fail(error)
 
     def _compact(self, now_ms: int) -> None:
         options = rocksdict.CompactOptions()
@@ -144,8 +180,42 @@ class RocksStore:
             rocksdict.BottommostLevelCompaction.force_optimized()
         )
         self._db.compact_range(None, None, options)
-        self._db.put(_PURGED, b"%d" % now_ms)
+        # If the compaction met damage, the next write on the store's own thread fails too.
+        with suppress(DejavoxError):
+            self._note_purge(now_ms)
+
+    def _note_purge(self, now_ms: int) -> None:
+        batch = rocksdict.WriteBatch(raw_mode=True)
+        batch.put(_PURGED, b"%d" % now_ms)
+        self._write(batch)
+
+    def _scan(
+        self, first: bytes, prefix: bytes, options: rocksdict.ReadOptions
+    ) -> Iterator[tuple[bytes, bytes]]:
+        """rocksdict's own `items` ends in silence at a damaged block, so this checks the status."""
+        rows = self._db.iter(options)
+        rows.seek(first)
+        while rows.valid() and (key := rows.key()).startswith(prefix):
+            yield key, rows.value()
+            rows.next()
+        try:
+            rows.status()
+        except Exception as error:
+            self.fail(error)
+
+    def _get(self, key: bytes) -> bytes | None:
+        try:
+            stored: bytes | None = self._db.get(key)
+        except Exception as error:
+            self.fail(error)
+        return stored
+
+    def _write(self, batch: rocksdict.WriteBatch) -> None:
+        try:
+            self._db.write(batch)
+        except Exception as error:
+            self.fail(error)
 
     def _number(self, key: bytes) -> int | None:
-        stored = self._db.get(key)
+        stored = self._get(key)
         return None if stored is None else int(stored)

@@ -1,80 +1,60 @@
 """A stage's state, with its writes held back until its outputs are safe.
 
-A stage reads and writes a `Table`. Its writes collect in batches, which reach the store only when
-the runtime commits them. So the store never knows of an alert that could still be lost, or of a
-row that the changelog lacks.
+A stage reads and writes a `Table`. Its writes collect in batches, which are sealed and reach the
+store only when the runtime commits them. So the store never knows of an alert that could still be
+lost, or of a row that the changelog lacks.
 """
 
 from collections import deque
-from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple
 
-GROUP_BYTES = 12
+from dejavox.state.seal import NotAuthentic, Seal
+from dejavox.state.store import GROUP_BYTES, Store, Write
 
-Write = tuple[bytes, bytes, bytes | None, int]
-"""A group, a slot in it, the value or None to delete, and when the row expires (epoch ms)."""
-
-Pinned = Callable[["Store", bytes, bytes], bool]
-"""Given a store, a group and a slot, whether that row must stay although it has expired."""
+# A slot this long may be the hash of an account, which a guess could confirm, so it is sealed too.
+_SECRET_SLOT_BYTES = 8
+_SLOT_CONTEXT = b"slot"
 
 
-class Store(Protocol):
-    """Rows by group and slot. A group is `GROUP_BYTES` long, and is cheap to read whole."""
+class Batch(NamedTuple):
+    """Writes as the store and the changelog take them."""
 
-    def get(self, group: bytes, slot: bytes) -> bytes | None: ...
-
-    def rows(self, group: bytes) -> dict[bytes, bytes]:
-        """A new dict of every slot in the group."""
-
-    def apply(self, writes: list[Write], offset: int | None = None) -> None:
-        """Apply all or none, along with the changelog offset that they came from."""
-
-    def set_keep(self, keep_ms: int, now_ms: int) -> None:
-        """From now on every row, stored or new, expires this long after it was written."""
-
-    def sweep(self, now_ms: int, limit: int, pinned: Pinned) -> int:
-        """Delete expired rows, looking at no more than `limit`. Returns how many it looked at.
-
-        A pinned row stays until it is written again or deleted.
-        """
-
-    def purge(self, now_ms: int, every_ms: int) -> None:
-        """That often, make sure that deleted rows are no longer in any file."""
+    writes: list[Write]
+    written_ms: int
 
 
-class _Batch:
+class _Pending:
     def __init__(self) -> None:
-        self.groups: dict[bytes, dict[bytes, tuple[bytes | None, int]]] = {}
-        self.size = 0
-
-    def writes(self) -> list[Write]:
-        return [
-            (group, slot, value, expires_ms)
-            for group, slots in self.groups.items()
-            for slot, (value, expires_ms) in slots.items()
-        ]
+        self.groups: dict[bytes, dict[bytes, bytes | None]] = {}
+        self.size = self.written_ms = 0
 
 
 class Table:
-    """Reads see every write. A row expires `keep_ms` after it was last written."""
+    """Rows by group and slot. Reads see every write. A row expires `keep_ms` after its last."""
 
-    def __init__(self, store: Store, keep_ms: int) -> None:
+    def __init__(self, store: Store, keep_ms: int, seal: Seal | None = None) -> None:
+        """Only a store that is never written to a disk or a topic may go without a seal."""
+        store.set_keep(keep_ms)
         self.store = store
         self.now_ms = 0
         """The time that writes are stamped with. The runtime sets it."""
-        self._keep_ms = keep_ms
-        self._batches = deque([_Batch()])  # The last is open, and the rest are sealed.
+        self._keep_ms, self._seal = keep_ms, seal
+        self._pending = deque([_Pending()])  # The last is open, and the rest are closed.
+        self._closed: deque[Batch] = deque()
 
     def get(self, group: bytes, slot: bytes) -> bytes | None:
-        for batch in reversed(self._batches):
-            if slot in (slots := batch.groups.get(group, {})):
-                return slots[slot][0]
-        return self.store.get(group, slot)
+        for pending in reversed(self._pending):
+            if (slots := pending.groups.get(group)) and slot in slots:
+                return slots[slot]
+        key = self._key(group, slot)
+        stored = self.store.get(key)
+        return None if stored is None else self._open(stored, key)
 
     def rows(self, group: bytes) -> dict[bytes, bytes]:
-        rows = self.store.rows(group)
-        for batch in self._batches:
-            for slot, (value, _) in batch.groups.get(group, {}).items():
+        stored = self.store.rows(group)
+        rows = {self._slot_of(key): self._open(value, key) for key, value in stored.items()}
+        for pending in self._pending:
+            for slot, value in pending.groups.get(group, {}).items():
                 if value is None:
                     rows.pop(slot, None)
                 else:
@@ -83,28 +63,58 @@ class Table:
 
     def put(self, group: bytes, slot: bytes, value: bytes | None) -> None:
         """A value of None deletes the row."""
-        batch = self._batches[-1]
-        slots = batch.groups.setdefault(group, {})
-        replaced = slots.get(slot)
-        batch.size += len(value or b"") + (-len(replaced[0] or b"") if replaced else 48)
-        slots[slot] = (value, self.now_ms + self._keep_ms)
+        pending = self._pending[-1]
+        slots = pending.groups.setdefault(group, {})
+        pending.size += len(value or b"") + (-len(slots[slot] or b"") if slot in slots else 48)
+        slots[slot], pending.written_ms = value, self.now_ms
 
-    def seal(self, over_bytes: int = 0) -> None:
+    def close_batch(self, over_bytes: int = 0) -> None:
         """Close the open batch, if it is that large. Call it only between a stage's messages."""
-        if self._batches[-1].size > over_bytes:
-            self._batches.append(_Batch())
+        pending = self._pending[-1]
+        if pending.size > over_bytes:
+            writes = [
+                self._write(group, slot, value)
+                for group, slots in pending.groups.items()
+                for slot, value in slots.items()
+            ]
+            self._closed.append(Batch(writes, pending.written_ms))
+            self._pending.append(_Pending())
 
-    def sealed(self) -> list[list[Write]]:
-        """The batches that are waiting to be committed, oldest first."""
-        return [batch.writes() for batch in self._batches][:-1]
+    def closed_batches(self) -> list[Batch]:
+        """Those that are waiting to be committed, oldest first."""
+        return list(self._closed)
 
     def commit(self, offset: int) -> None:
-        """Move the oldest sealed batch to the store, now that the changelog has it at `offset`."""
-        assert len(self._batches) > 1
-        self.store.apply(self._batches.popleft().writes(), offset)
+        """Move the oldest closed batch to the store, now that the changelog has it at `offset`."""
+        self.restore(self._closed.popleft(), offset)
+        self._pending.popleft()
 
-    def commit_all(self) -> None:
+    def commit_all(self, offset: int | None = None) -> None:
         """Move every write to the store in one step. This is for a table with no changelog."""
-        if writes := [write for batch in self._batches for write in batch.writes()]:
-            self.store.apply(writes)
-            self._batches = deque([_Batch()])
+        self.close_batch()
+        if self._closed or offset is not None:
+            writes = [write for batch in self._closed for write in batch.writes]
+            self.restore(Batch(writes, self.now_ms), offset)
+            self._pending, self._closed = deque([_Pending()]), deque()
+
+    def restore(self, batch: Batch, offset: int | None) -> None:
+        self.store.apply(batch.writes, batch.written_ms + self._keep_ms, offset)
+
+    def _key(self, group: bytes, slot: bytes) -> bytes:
+        if self._seal and len(slot) >= _SECRET_SLOT_BYTES:
+            return group + self._seal.seal(slot, _SLOT_CONTEXT)
+        return group + slot
+
+    def _slot_of(self, key: bytes) -> bytes:
+        slot = key[GROUP_BYTES:]
+        return self._open(slot, _SLOT_CONTEXT) if len(slot) >= _SECRET_SLOT_BYTES else slot
+
+    def _write(self, group: bytes, slot: bytes, value: bytes | None) -> Write:
+        key = self._key(group, slot)
+        return key, self._seal.seal(value, key) if self._seal and value is not None else value
+
+    def _open(self, stored: bytes, context: bytes) -> bytes:
+        try:
+            return self._seal.open(stored, context) if self._seal else stored
+        except NotAuthentic:
+            self.store.fail("a row failed to authenticate")

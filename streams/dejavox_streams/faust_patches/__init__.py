@@ -2,5 +2,5 @@
 
 `speed` has the patches that only make a worker faster or smaller. `correctness` builds on it, with
 those that a worker would fail or lose data without. `tests/kafka/test_faust_patches.py` has a test
-for each of those, which fails without it. It does the same for the overrides in `tables.py`.
+for each of those, which fails without it. `control_batches` patches aiokafka itself.
 """

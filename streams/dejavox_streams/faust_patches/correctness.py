@@ -19,6 +19,7 @@ from dejavox.settings import Settings
 from dejavox_streams import connection
 from dejavox_streams.faust_patches import speed
 from dejavox_streams.inputs import Batch, Inputs
+from dejavox_streams.topics import Topics
 
 
 class _WithoutProducer(BootStrategy):
@@ -41,12 +42,10 @@ class App(faust.App):
             web_enabled=False,  # It would serve every table's rows to anyone.
             topic_allow_declare=False,
             topic_disable_leader=True,
-            table_standby_replicas=0,  # With 1, each of two workers holds everything.
-            recovery_consistency_check=False,
+            table_standby_replicas=0,
             stream_recovery_delay=0,
             stream_wait_empty=False,  # `before_revoking` waits for the agents.
-            # This bounds every queue of events. A changelog's event holds up to a megabyte.
-            stream_buffer_maxsize=2,
+            env={},  # Faust would let some 80 variables, such as APP_VERSION, outrank all of this.
             broker_request_timeout=connection.REQUEST_TIMEOUT_S,
         )
         self.dejavox_settings, self.inputs, self.before_revoking = settings, inputs, before_revoking
@@ -62,7 +61,7 @@ class App(faust.App):
 
     @override
     def on_rebalance_end(self) -> None:
-        """Open the inputs, now that tables are recovered and Faust has cleared its queues.
+        """Open the inputs, now that they have been sought and Faust has cleared its queues.
 
         Faust itself resumes them before it has sought them, and so skips records.
         """
@@ -79,15 +78,15 @@ class _Readable:
 
     def __contains__(self, tp: TP) -> bool:
         consumer = self._consumer
-        return tp in consumer._active_partitions and (
-            consumer.app.inputs.is_open or consumer._is_changelog_tp(tp)
-        )
+        return tp in consumer._active_partitions and consumer.app.inputs.is_open
 
 
 class ConsumerThread(speed.BatchingThread):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._reached: dict[TP, int] = {}
+        self.starts: dict[TP, int] = {}
+        """The offsets that the inputs were last sought to."""
 
     @override
     def _create_worker_consumer(self, transport: Any) -> AIOKafkaConsumer:
@@ -100,7 +99,6 @@ class ConsumerThread(speed.BatchingThread):
             enable_auto_commit=False,
             auto_offset_reset="earliest",
             isolation_level="read_committed",
-            max_poll_records=self.app.inputs.enough_records,
             max_poll_interval_ms=1_000_000,
             rebalance_timeout_ms=60_000,
         )
@@ -111,7 +109,7 @@ class ConsumerThread(speed.BatchingThread):
     ) -> Any:
         """Add an empty batch for a partition that has moved only past transaction markers.
 
-        Without it, commits would never reach the end, and nor would a changelog's recovery.
+        Without it, commits would never reach the end.
         """
         batches = await super()._fetch_records(consumer, active_partitions, timeout, max_records)
         self._reached |= {batch.tp: batch.next_offset for batch in batches}
@@ -129,13 +127,13 @@ class ConsumerThread(speed.BatchingThread):
         return sought
 
     async def _seek_inputs(self) -> Mapping[TP, int]:
-        """With no commit, queries are read from one window back, and the rest from the start."""
+        """With no commit, users' topics are read from one window back, and ours from the start."""
         consumer, settings = self._ensure_consumer(), self.app.dejavox_settings
         inputs = [tp for tp in consumer.assignment() if tp.topic in self.app.inputs.topics]
         starts = {tp: await consumer.committed(tp) for tp in inputs}
         if fresh := [tp for tp in inputs if starts[tp] is None]:
             starts |= await consumer.beginning_offsets(fresh)
-        if fresh := [tp for tp in fresh if tp.topic == settings.topic]:
+        if fresh := [tp for tp in fresh if tp.topic in Topics(settings).users]:
             ends = await consumer.end_offsets(fresh)
             since_ms = now_ms() - settings.rules.window_ms
             first_in_window = await consumer.offsets_for_times(dict.fromkeys(fresh, since_ms))
@@ -144,6 +142,7 @@ class ConsumerThread(speed.BatchingThread):
         for tp, offset in starts.items():
             consumer.seek(tp, offset)
         self._reached.clear()
+        self.starts = {TP(*tp): offset for tp, offset in starts.items()}
         # Zero turns off Faust's own filter on offsets, which keeps values from before a rebalance.
         return {TP(*tp): 0 for tp in inputs}
 
@@ -201,13 +200,13 @@ class Consumer(speed.BatchingConsumer):
     def open_inputs(self) -> None:
         token = self._assignment_token
         if token is not None and (self._sought_under is token or not self.assignment()):
-            self.app.inputs.open()
+            self.app.inputs.open(self._thread.starts if self.assignment() else {})
             self._fetch_if_room()
 
     async def confirm_membership(self) -> None:
         """Commit a partition's offset again, which fails if the group has gone on without us."""
-        queries = self.app.dejavox_settings.topic
-        stateful = self.app.inputs.topics.keys() - {queries}
+        topics = Topics(self.app.dejavox_settings)
+        stateful = (topics.postings, topics.matches)
         partition = TopicPartition(*next(tp for tp in self.assignment() if tp.topic in stateful))
 
         async def commit_again() -> None:

@@ -18,9 +18,9 @@ _FETCH_BYTES = 8 * 2**20
 CONSUMER_OPTIONS = {
     "fetch_max_wait_ms": 50,  # Faust's 1,500 leaves a worker idle two thirds of the time.
     "fetch_max_bytes": _FETCH_BYTES,
-    "session_timeout_ms": 10_000,  # Faust's default is a blind minute after a crash.
-    "heartbeat_interval_ms": 1_000,
-    "metadata_max_age_ms": 30_000,
+    "session_timeout_ms": 8_000,  # Faust's default is a blind minute after a crash.
+    "heartbeat_interval_ms": 500,  # This is how soon a worker hears of a rebalance.
+    "metadata_max_age_ms": 10_000,
 }
 
 
@@ -43,18 +43,16 @@ class BatchingThread(driver.AIOKafkaConsumerThread):
         return batches
 
     def throttle(self, arriving: Iterable[Batch] = ()) -> None:
-        """Stop fetching a topic that has enough waiting, which bounds memory under a backlog.
+        """Stop fetching a partition that has its share waiting, which bounds memory.
 
         Faust counts events however large they are, and its own pause stops no fetching.
         """
-        inputs = self.app.inputs
-        sizes = {topic: waiting.size for topic, waiting in inputs.topics.items()}
-        for batch in arriving:
-            if batch.tp.topic in sizes:
-                sizes[batch.tp.topic] += batch.size
+        inputs, sizes = self.app.inputs, {batch.tp: batch.size for batch in arriving}
         for tp, state in self.partition_states():
-            is_changelog = tp.topic not in sizes
-            has_room = is_changelog or (inputs.is_open and sizes[tp.topic] < _FETCH_BYTES)
+            queues = inputs.topics[tp.topic].queues if inputs.is_open else {}
+            has_room = tp in queues and (
+                queues[tp].size + sizes.get(tp, 0) < 2 * _FETCH_BYTES / len(queues)
+            )
             (state.resume if has_room else state.pause)()
 
     def partition_states(self) -> list[tuple[TP, Any]]:
@@ -71,30 +69,21 @@ class BatchingConsumer(driver.Consumer):
 
     @override
     async def _getmany(self, active_partitions: Any, timeout: float) -> Any:
-        """An event costs Faust 175 µs, so an input topic gets one event for each whole fetch."""
+        """An event costs Faust 175 µs, so a topic gets one only if its agent has to be woken."""
         batches: Any = await super()._getmany(active_partitions, timeout)
-        changelogs, last_of_topic = {}, {}
+        events = {}
         for batch in batches:
-            if waiting := self.app.inputs.topics.get(batch.tp.topic):
-                waiting.add(batch)
-                # It carries no records, and its offset is one that Faust will not filter out.
-                last_of_topic[batch.tp.topic] = Batch(batch.tp, [], batch.next_offset + 1)
-            elif batch.next_offset:
-                changelogs[batch.tp] = [batch]
-        return changelogs | {batch.tp: [batch] for batch in last_of_topic.values()}
-
-    @override
-    def on_buffer_full(self, tp: TP) -> None:
-        """Faust would pause a partition whose agent is busy, and sleep for 1 s if all are paused.
-
-        `BatchingThread.throttle` bounds what waits instead.
-        """
+            waiting = self.app.inputs.topics[batch.tp.topic]
+            waiting.add(batch)
+            if batch.records and not waiting.agent_is_awake:
+                events[batch.tp.topic] = batch
+        return {batch.tp: [batch] for batch in events.values()}
 
     @override
     def _to_message(self, tp: TP, record: Batch) -> ConsumerMessage:
-        """A changelog's event holds its batch, and an input's holds all that waits in its topic."""
-        value: Any = self.app.inputs.topics.get(tp.topic, record)
-        offset, generation = record.next_offset - 1, self.app.consumer_generation_id
+        """An event holds all that waits in its topic, at an offset that Faust will not filter."""
+        value: Any = self.app.inputs.topics[tp.topic]
+        offset, generation = record.next_offset, self.app.consumer_generation_id
         return ConsumerMessage(
             *tp, offset, 0, 0, None, None, value, None, 0, 0, tp, generation_id=generation
         )

@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 
-from dejavox.audio import RATE
 from tests.detect.rules.switches import HUGE, fails_without
 from tests.detect.rules.traffic import Detector, altered, new_rng, phrase, probes, voice
 
@@ -46,20 +45,3 @@ def test_calls_that_share_only_a_prompt_are_not_pairs():
         for _ in range(2):
             detector.see(np.concatenate([altered(rng, menu, 1), phrase(rng, 70)]), "a")
     assert not detector.alerts
-
-
-def findings_from_hiss(count):
-    rng, detector = new_rng(), Detector()
-    for _ in range(count):
-        detector.hear(rng.normal(0, 0.01, RATE), speaker="a")
-    return detector.kinds
-
-
-@fails_without(UNSCORABLE_QUERIES=HUGE, UNSCORABLE_ROWS=0)
-def test_an_account_where_the_detector_is_blind_is_reported():
-    assert findings_from_hiss(35) == {"unscorable"}
-
-
-@fails_without(UNSCORABLE_QUERIES=2)
-def test_a_customer_with_a_muted_microphone_is_not_reported():
-    assert not findings_from_hiss(10)

@@ -1,9 +1,10 @@
 """What a bucket keeps. A posting is compared with every row, so rows and frames are its cost."""
 
+from unittest import mock
+
 import numpy as np
 
-from dejavox.features import signature
-from dejavox.stages.cluster import eviction
+from dejavox.stages.cluster import eviction, referrals
 from tests.detect.rules.switches import HUGE, Switch, fails_without
 from tests.detect.rules.traffic import Detector, Stages, altered, new_rng, pause, phrase
 
@@ -21,12 +22,12 @@ def third_probes_verdict(between, frames=60):
     return detector.see(altered(rng, recording, 1), "a")
 
 
-@fails_without(HASH_BUCKET_ROWS=HUGE)
+@fails_without(KEY_BUCKET_ROWS=HUGE)
 def test_a_popular_hash_key_stays_cheap():
     rng, stages = new_rng(), Stages()
     for _ in range(40):
         stages.see(phrase(rng), key="key")
-    assert len(stages.rows("key")) <= 16
+    assert len(stages.excerpts("key")) <= 16
 
 
 @fails_without(SPEAKER_BUCKET_ROWS=HUGE)
@@ -56,7 +57,7 @@ def test_an_account_of_long_clips_costs_no_more_than_a_full_bucket_of_four_secon
     rng, stages = new_rng(), Stages()
     for _ in range(20):
         stages.see(phrase(rng, 500), "a")
-    assert sum(signature.frame_count(row.features) for row in stages.rows("a")) <= 48 * 128
+    assert sum(row.frames for row in stages.rows("a")) <= 48 * 128
 
 
 @fails_without(FEWEST_ROWS=1)
@@ -64,14 +65,13 @@ def test_probes_of_a_minute_each_are_caught_with_three_decoys_between_them():
     assert third_probes_verdict(between=3, frames=MINUTE_FRAMES) == "suspect"
 
 
-@fails_without(UNSCORABLE_ROWS=HUGE)
 def test_a_flood_of_silence_neither_grows_a_bucket_nor_pushes_speech_out():
     rng, stages = new_rng(), Stages()
     recording = phrase(rng)
     stages.see(recording, "a")
     for _ in range(80):
         stages.see(pause(0), "a")
-    assert len(stages.rows("a")) <= 1 + 32
+    assert len(stages.rows("a")) == 1
     assert stages.see(altered(rng, recording, 1), "a")
 
 
@@ -83,17 +83,13 @@ def rows_after_a_flood(bands):
     return len(stages.rows("a"))
 
 
-@fails_without(FLOOD_POSTINGS=HUGE, FLOOD_TIGHT_SHARE=2)
-def test_a_flood_of_tight_copies_is_matched_with_two_rows():
-    assert rows_after_a_flood(bands=1) <= 2
-
-
-@fails_without(FLOOD_POSTINGS=HUGE, FLOOD_LOOSE_SHARE=2, FLOOD_LOOSE_COPIES=HUGE)
-def test_a_flood_of_loose_copies_is_matched_with_four_rows():
+@fails_without(FLOOD_SHARE=2, FLOOD_COPIES=HUGE)
+def test_a_flood_of_copies_is_matched_with_four_rows():
+    assert rows_after_a_flood(bands=1) <= 4
     assert rows_after_a_flood(bands=6) <= 4
 
 
-@fails_without(FLOOD_LOOSE_COPIES=1)
+@fails_without(FLOOD_COPIES=1)
 def test_a_disguised_query_that_is_like_only_one_recent_copy_joins_the_flood():
     rng, detector = new_rng(), Detector()
     flood = [altered(rng, x, 6) for x in [phrase(rng)] * 55]
@@ -102,22 +98,40 @@ def test_a_disguised_query_that_is_like_only_one_recent_copy_joins_the_flood():
     assert detector.see(altered(rng, flood[-4], 14), "a") == "adversarial"
 
 
-def verdict_on_probing_behind_a_prompt(bands):
-    """Every call begins with a prompt, and so falls in one bucket. Five callers follow a probe."""
+@fails_without(FLOOD_SHARE=0)
+def test_calls_that_share_a_known_prompt_do_not_replace_a_probe():
+    """Every call begins with the prompt, and five calls to the same account follow each probe."""
     rng, detector = new_rng(), Detector()
     prompt, recording = phrase(rng, 30), phrase(rng, 70)
-    for n in range(63):
-        is_probe = n in (50, 56, 62)
-        own = altered(rng, recording, 1) if is_probe else phrase(rng, 70)
-        verdict = detector.see(np.concatenate([altered(rng, prompt, bands), own]), f"a{n}", "key")
-    return verdict
+
+    def call(own, *filing):
+        return detector.see(np.concatenate([altered(rng, prompt, 1), own]), *filing)
+
+    for n in range(8):
+        call(phrase(rng, 70), f"a{n}", "key")
+    for n in range(13):
+        verdict = call(phrase(rng, 70) if n % 6 else altered(rng, recording, 1), "victim")
+    assert verdict == "suspect"
 
 
-@fails_without(FLOOD_TIGHT_SHARE=0)
-def test_callers_who_share_a_clean_prompt_do_not_replace_a_probe():
-    assert verdict_on_probing_behind_a_prompt(bands=1) == "suspect"
+@fails_without(EXCERPT_SCORE=0)
+def test_strangers_who_say_one_word_are_seldom_compared_in_full():
+    """Under one key, the excerpts of any two of them score about 50."""
+    rng, stages = new_rng(), Stages()
+    word = phrase(rng, 12)
+    with mock.patch.object(referrals, "compare", wraps=referrals.compare) as compare:
+        for n in range(40):
+            stages.see(altered(rng, word, 10), f"a{n}", "key")
+    assert compare.call_count < 20
 
 
-@fails_without(FLOOD_LOOSE_SHARE=0)
-def test_callers_who_share_a_noisy_prompt_do_not_replace_a_probe():
-    assert verdict_on_probing_behind_a_prompt(bands=6) == "suspect"
+@fails_without(EXCERPT_SCORE=HUGE)
+def test_a_loose_copy_is_compared_in_full_however_many_strangers_are_alike():
+    rng, stages = new_rng(), Stages()
+    recording = phrase(rng, 12)
+    with mock.patch.object(referrals, "compare", wraps=referrals.compare) as compare:
+        for n in range(14):
+            stages.see(altered(rng, recording, 14), f"a{n}", "key")
+        compare.reset_mock()
+        stages.see(recording, "b", "key")
+    assert compare.called

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dejavox.audio import RATE, effects
 from dejavox.matching import local_dtw, timing
-from dejavox.stages.cluster import copies
+from dejavox.stages.cluster import referrals
 from tests.detect.rules.switches import HUGE, Switch, fails_without
 from tests.detect.rules.traffic import (
     Detector,
@@ -94,18 +94,14 @@ def test_a_customer_whose_repeats_are_close_calls_but_out_of_time_is_left_alone(
 
 @fails_without(
     Switch(timing, "keeps_time", lambda *_: False),
-    Switch(copies, "_repeats", lambda *_: 48),
     CLOSE_SCORE=HUGE,
-    FASTDTW_CALLS=0,
 )
 def test_close_calls_that_keep_time_are_caught_at_one_account():
     detector = Detector()
     assert [detector.see(clip, "a") for clip in close_calls(new_rng())] == CAUGHT
 
 
-@fails_without(
-    Switch(copies, "_repeats", lambda _, __, kind, n: n if kind.name == "SPEAKER" else 48)
-)
+@fails_without(Switch(referrals, "_repeats", lambda *_: 48))
 def test_close_calls_that_keep_time_are_caught_across_accounts():
     detector, clips = Detector(), close_calls(new_rng())
     assert [detector.see(clip, f"a{n}", "key") for n, clip in enumerate(clips)] == CAUGHT
@@ -132,22 +128,24 @@ def test_a_likeness_that_is_suspect_among_three_calls_is_chance_among_a_practise
     assert not busy.alerts
 
 
-@fails_without(Switch(copies, "_repeats", lambda *args: args[-1]))
-def test_a_practised_speakers_closest_repeats_are_left_alone_when_they_also_share_a_hash_key():
-    """The hash bucket holds only those three, and cannot tell that they are the best of 47."""
-    detector, repeats = Detector(), practised_repeats(new_rng())
-    for clip in repeats[:-3]:
-        detector.see(clip, "a")
-    assert [detector.see(clip, "a", "key") for clip in repeats[-3:]] == LEFT_ALONE
+@fails_without(Switch(referrals, "_repeats", lambda *args: args[-1]))
+def test_a_practised_speakers_closest_repeats_are_left_alone_when_only_a_key_joins_them():
+    """The key's bucket holds only those three, and cannot tell that they are the best of 47."""
+    rng, detector, verdicts = new_rng(), Detector(), []
+    for clip in practised_repeats(rng)[-3:]:
+        verdicts.append(detector.see(clip, "a", "key"))
+        for _ in range(50):
+            detector.see(phrase(rng, 8), "a")
+    assert verdicts == LEFT_ALONE
 
 
-@fails_without(Switch(copies, "_repeats", lambda *args: args[-1]))
+@fails_without(Switch(referrals, "_repeats", lambda *args: args[-1]))
 def test_close_calls_with_no_account_are_left_alone_because_they_may_be_one_persons_repeats():
     detector = Detector()
     assert [detector.see(clip, key="key") for clip in close_calls(new_rng())] == LEFT_ALONE
 
 
-@fails_without(Switch(copies, "_repeats", lambda *_: 48))
+@fails_without(Switch(referrals, "_repeats", lambda *_: 48))
 def test_longer_copies_with_no_account_are_still_caught():
     detector = Detector()
     assert [detector.see(clip, key="key") for clip in close_calls(new_rng(), 30)] == CAUGHT
@@ -167,16 +165,6 @@ def test_copies_too_short_to_score_highly_are_caught_by_their_agreement():
     rng, detector = new_rng(), Detector()
     clips = chain(phrase(rng, 8), lambda signs: altered(rng, signs, 4))
     assert [detector.see(clip, key="key") for clip in clips] == CAUGHT
-
-
-@fails_without(FASTDTW_CALLS=HUGE)
-def test_a_bucket_of_close_calls_costs_only_a_few_fastdtw_calls():
-    rng, stages = new_rng(), Stages()
-    with mock.patch.object(timing, "fastdtw", wraps=timing.fastdtw) as fastdtw:
-        for _ in range(12):
-            for clip in close_calls(rng, 22)[:2]:
-                stages.see(clip, "a")
-    assert 0 < fastdtw.call_count <= 6
 
 
 @fails_without(CANDIDATES=HUGE)
@@ -207,7 +195,7 @@ def paper_verdicts(gains):
     recording = effects.noise(voice(1, 0.6), 20, new_rng())
     for gain, x in zip(gains, probes(recording, len(gains), sigma=1e-4), strict=True):
         clip = detector.fingerprint(gain * x)
-        verdicts.append(detector(replace(clip, postings=[replace(*clip.postings, key=b"key")])))
+        verdicts.append(detector(replace(clip, posting=replace(clip.posting, key=bytes(12)))))
     return verdicts
 
 

@@ -11,14 +11,24 @@ from dejavox import thresholds
 from dejavox.audio import RATE
 from dejavox.lab.bench import LabFingerprinter
 from dejavox.rules import Rules
+from dejavox.stages import hashing
 from dejavox.stages.campaign.stage import CampaignStage
 from dejavox.stages.cluster import bucket
 from dejavox.stages.cluster.stage import ClusterStage
 from dejavox.state.memory import MemoryStore
 from dejavox.state.table import Table
-from dejavox_schemas.internal import Fingerprint, KeyKind, Match, Position, Posting, QueryInfo
+from dejavox_schemas.internal import (
+    AnchoredKey,
+    Fingerprint,
+    KeyKind,
+    Match,
+    Position,
+    Posting,
+    QueryInfo,
+    Spot,
+)
 from tests.support import speech
-from tests.support.embedded import START_MS, Run
+from tests.support.embedded import START_MS, Run, through_cluster
 
 # After changing a scenario, run it with other seeds to see that it does not pass by luck.
 SEED = int(os.environ.get("RULES_SEED", "0"))
@@ -91,15 +101,17 @@ class Stages:
 
     def see(self, signs, speaker="", key=None):
         """Returns the matches."""
-        postings = filed(signs, speaker, key).postings
-        outputs = [out for posting in postings for out in self._cluster.process(posting, START_MS)]
+        outputs = through_cluster(self._cluster, [filed(signs, speaker, key).posting])
         matches = [output for output in outputs if isinstance(output, Match)]
         for match in matches:
             self._campaign.process(match, START_MS)
         return matches
 
-    def rows(self, speaker_or_key):
-        return bucket.read(self.buckets, speaker_or_key.encode())
+    def rows(self, speaker):
+        return bucket.read(self.buckets, _key(speaker), bucket.HomeEntry)
+
+    def excerpts(self, key):
+        return bucket.read(self.buckets, _key(key), bucket.KeyEntry)
 
 
 # The rest makes signatures directly. They are arrays of *signs*, of shape (frames, 64), that hold
@@ -137,7 +149,10 @@ _numbers = itertools.count(1)
 
 
 def filed(signs, speaker="", key=None, **fields):
-    """A new query's fingerprint, with a posting for its account and for its hash key, if any."""
+    """A new query's fingerprint, with its account and its anchored key, if any.
+
+    The key's excerpt is the whole clip.
+    """
     number = next(_numbers)
     position = Position("rules", 0, number)
     query = QueryInfo(
@@ -158,6 +173,11 @@ def filed(signs, speaker="", key=None, **fields):
     planes = signs.reshape(-1, 4, 16)
     bits = np.concatenate([planes > 0, planes[:, :1] != 0], axis=1)
     packed = np.packbits(bits, bitorder="little").tobytes()
-    keys = {KeyKind.SPEAKER: speaker, KeyKind.COARSE: key}
-    postings = [Posting(name.encode(), kind, query, packed) for kind, name in keys.items() if name]
-    return Fingerprint(query.id, position, "scored" if packed else "unscorable", postings)
+    home = (_key(speaker), KeyKind.SPEAKER) if speaker else (_key(number), KeyKind.QUERY)
+    keys = [AnchoredKey(_key(key), KeyKind.COARSE, Spot(0, 0, len(signs)))] if key else []
+    posting = Posting(*home, query, [(packed, b"")] if packed else [], keys)
+    return Fingerprint(query.id, position, "scored" if packed else "unscorable", posting)
+
+
+def _key(name):
+    return hashing.digest(name)

@@ -1,5 +1,7 @@
 """A campaign: the queries that matches have joined, and how serious they are together."""
 
+from typing import Self
+
 from msgspec import field
 
 from dejavox import thresholds
@@ -7,6 +9,7 @@ from dejavox.rules import Rules
 from dejavox.stages.campaign import distinct
 from dejavox.stages.campaign.audio_uses import Attempts, Use, are_all_retries
 from dejavox.stages.campaign.subject import Headline, Subject
+from dejavox.stages.campaign.tally import as_member
 from dejavox_schemas.finding import Kind, Severity
 from dejavox_schemas.internal import QueryInfo
 
@@ -14,7 +17,7 @@ Order = tuple[int, int]
 """As `QueryInfo.order`."""
 
 
-class Campaign(Subject, kw_only=True):
+class Campaign(Subject, kw_only=True, tag=0):
     audio_hashes: list[int] = field(default_factory=list)
     """Up to `OPENS_AT` of them, which is enough to tell probing from replays of one or two."""
     first_rejected: Order | None = None
@@ -34,17 +37,16 @@ class Campaign(Subject, kw_only=True):
 
     def add(self, query: QueryInfo, *, new_attempt: bool) -> None:
         self.tally.add(query, new_attempt=new_attempt)
-        self.unflagged.append(query.id)
+        self.unflagged.append(as_member(query))
         self._keep_earliest([Use.of(query)])
-        self._note(
-            [query.audio_hash],
-            query.order if query.accepted is False else None,
-            query.order if query.accepted else None,
-        )
+        self._note_decision(query)
 
-    def merge(self, other: "Campaign") -> None:
-        self.tally.merge(other.tally)
-        self.unflagged += other.unflagged
+    def decide(self, query: QueryInfo) -> None:
+        self.tally.decide(query)
+        self._note_decision(query)
+
+    def merge(self, other: Self) -> None:
+        super().merge(other)
         self._note(other.audio_hashes, other.first_rejected, other.last_accepted)
         self._keep_earliest(other.earliest)
         self.same_recording |= other.same_recording
@@ -111,6 +113,11 @@ class Campaign(Subject, kw_only=True):
         return self.first_rejected is not None and self.last_accepted is None
 
     @property
+    def has_hard_evidence(self) -> bool:
+        """Whether it rests on more than shared sounds, so that acceptances cannot explain it."""
+        return bool(self.first_rejected or self.replays or self.same_recording or self.paired)
+
+    @property
     def _replay_was_accepted(self) -> bool:
         return bool(self.accepted_replays) or (
             self.last_accepted is not None and self._came_back(thresholds.RETRY_MS)
@@ -128,6 +135,10 @@ class Campaign(Subject, kw_only=True):
         """Whether the verifier accepted a member after it had rejected another."""
         rejected, accepted = self.first_rejected, self.last_accepted
         return rejected is not None and accepted is not None and accepted > rejected
+
+    def _note_decision(self, query: QueryInfo) -> None:
+        rejected = query.order if query.accepted is False else None
+        self._note([query.audio_hash], rejected, query.order if query.accepted else None)
 
     def _note(
         self, audio_hashes: list[int], rejected: Order | None, accepted: Order | None

@@ -50,11 +50,11 @@ class Explanations:
         entry = allowed.monitor(*senders) if tally.lists_every_sender else None
         example = self._ledger.example(subject)
         if example and not entry:
-            entry = review.explaining_entry(*example, allowed.audio, self._rules)
+            entry = review.explaining_entry(example, allowed.audio, self._rules)
         if entry:
             return f"the allow-list entry {entry.name} explains it"
         if example and isinstance(subject, Campaign) and not subject.was_only_rejected:
             known = prompts.read(self._table, tally.tenant)
-            if prompt := review.explaining_prompt(*example, known, self._rules):
+            if prompt := review.explaining_prompt(example, known, self._rules):
                 return f"it is closed because all that they share is {prompt.description}"
         return None

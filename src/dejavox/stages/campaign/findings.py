@@ -2,7 +2,7 @@
 
 A subject, which is a campaign or a notice, is in one of three states:
 
-    none   It has no uid. There is too little to report.
+    none   It has no uid. There is too little to report, or nothing new since it was dismissed.
     held   It has a uid, which verdicts name, but no alert has been sent. This is for a replay that
            one late retry would explain, so that the order of arrival alone pages nobody.
     open   Its Create alert has been sent.
@@ -13,7 +13,9 @@ A subject, which is a campaign or a notice, is in one of three states:
     held        it stops being provisional, or time is up    open   Create
     held        the late retry arrives                       none
     open        its kind, severity or decade changes         open   Update
+    open        half a minute after any other change         open   Update, as progress
     open        a late query shows that it was only retries  none   Close, as informational
+    open        an analyst dismisses it                      none   Close, with their reason
     open        it merges into an older finding              gone   Close, which names that one
     open        the window passes with no new member         gone   Close
     open, held  the allow-list or a prompt explains it       gone   Close, if it was open
@@ -24,22 +26,30 @@ finding that is not closed (`ledger.is_pinned`). And an alert's id depends only 
 an alert that is sent again after a crash has the same id.
 """
 
+import operator
 import uuid
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from dejavox import thresholds
 from dejavox.rules import Rules
 from dejavox.stages import hashing
 from dejavox.stages.campaign import distinct
-from dejavox.stages.campaign.campaigns import Campaign
 from dejavox.stages.campaign.ledger import Ledger
-from dejavox.stages.campaign.subject import Headline, Subject
+from dejavox.stages.campaign.subject import Extent, Headline, Subject
 from dejavox.stages.outputs import Output, Withdrawn
-from dejavox_schemas.finding import Activity, Finding, Severity
+from dejavox_schemas.finding import Activity, Finding, Member, Severity
+from dejavox_schemas.internal import Dismissal
 from dejavox_schemas.public import Outcome, Verdict
 
 # This bounds a tick's work. If more are due, the stage asks for another tick.
 _DUE_PER_TICK = 1_000
+# With a tick every 10 s, the SIEM hears of a change within a minute, and at most twice a minute.
+_PROGRESS_AFTER_MS = 30_000
 _WITHDRAWN = "This finding is withdrawn: a query that arrived late shows that these were retries."
+
+_S = TypeVar("_S", bound=Subject)
 
 
 class Findings:
@@ -48,13 +58,15 @@ class Findings:
 
     def update(self, subject: Subject, time_ms: int) -> list[Output]:
         """Save a subject that has changed, and bring its finding into line with it."""
-        headline, outputs = subject.headline(self._rules), list[Output]()
+        headline, status, outputs = subject.headline(self._rules), subject.status, list[Output]()
         if headline is None:
-            if subject.uid:
+            if status.uid:
                 outputs = self._withdraw(subject, time_ms)
-        elif subject.announced is None and subject.is_provisional:
-            if not subject.uid:
-                subject.uid = _new_uid(subject)
+        elif status.dismissed and not _has_grown(subject, headline, status.dismissed):
+            subject.unflagged = []
+        elif status.announced is None and subject.is_provisional:
+            if not status.uid:
+                status.uid = _new_uid(subject)
                 self._ledger.held.start(subject.id, time_ms)
         else:
             outputs = self._announce(subject, headline, time_ms)
@@ -62,42 +74,59 @@ class Findings:
         self._ledger.save(subject)
         return outputs
 
-    def merge(self, campaigns: list[Campaign], time_ms: int) -> tuple[Campaign, list[Output]]:
+    def merge(self, subjects: list[_S], time_ms: int) -> tuple[_S, list[Output]]:
         """Merge them into the one whose finding is oldest. The caller then updates that one."""
-        survivor, *others = sorted(
-            campaigns,
-            key=lambda c: (not c.announced, not c.uid, c.opened_ms, c.tally.first_ms, c.id),
-        )
+        survivor, *others = sorted(subjects, key=_by_age)
         outputs: list[Output] = []
         for other in others:
-            if other.announced:
-                outputs.append(_alert(other, Activity.CLOSE, time_ms, merged_into=survivor.uid))
+            if other.status.announced:
+                closing = _alert(other, Activity.CLOSE, time_ms)
+                outputs.append(replace(closing, merged_into=survivor.status.uid))
             survivor.merge(other)
             self._ledger.remove(other, merged_into=survivor)
         return survivor, outputs
 
     def close(self, subject: Subject, time_ms: int, because: str = "") -> list[Output]:
         self._ledger.remove(subject)
-        if not subject.announced:
+        if not subject.status.announced:
             return []
-        reason = subject.reason(subject.announced.kind)
-        reason = f"{reason.removesuffix('.')}; {because}." if because else reason
-        return [_alert(subject, Activity.CLOSE, time_ms, reason=reason)]
+        closing = _alert(subject, Activity.CLOSE, time_ms)
+        reason = f"{closing.reason.removesuffix('.')}; {because}." if because else closing.reason
+        return [replace(closing, reason=reason)]
+
+    def dismiss(self, dismissal: Dismissal, time_ms: int) -> list[Output]:
+        """The subject stays, and opens a finding with a new uid if it grows."""
+        subject = self._ledger.subject_of(dismissal.uid)
+        if not (subject and subject.status.announced):
+            return []
+        closing = _alert(subject, Activity.CLOSE, time_ms)
+        reason = f"Dismissed by {dismissal.by}: {dismissal.reason}"
+        subject.status.dismissed = _extent(subject, subject.status.announced)
+        self._end_finding(subject)
+        self._ledger.save(subject)
+        return [replace(closing, reason=reason, dismissed_by=dismissal.by)]
 
     def tick(self, time_ms: int) -> list[Output]:
-        """Open the held findings whose time is up, and close those that have gone quiet."""
-        held = self._ledger.held.take_started_by(time_ms - thresholds.HOLD_MS, _DUE_PER_TICK)
+        """Open the held findings whose time is up, close the quiet ones, and report progress."""
+        ledger = self._ledger
+        held = ledger.held.take_started_by(time_ms - thresholds.HOLD_MS, _DUE_PER_TICK)
         outputs = self._open(held, time_ms)
-        quiet_since_ms = time_ms - self._rules.close_after_ms
-        for subject_id in self._ledger.open.take_started_by(quiet_since_ms, _DUE_PER_TICK):
-            if subject := self._ledger.subject(subject_id):
-                outputs += self.close(subject, time_ms)
+        quiet = ledger.open.take_started_by(time_ms - self._rules.close_after_ms, _DUE_PER_TICK)
+        for subject in filter(None, map(ledger.subject, quiet)):
+            outputs += self.close(subject, time_ms)
+        if not ledger.open.any_started_by(time_ms - self._rules.close_after_ms):
+            changed = ledger.changed.take_started_by(time_ms - _PROGRESS_AFTER_MS, _DUE_PER_TICK)
+            for subject in filter(None, map(ledger.subject, changed)):
+                outputs += self._report_progress(subject, time_ms)
         return outputs
 
     def any_due(self, time_ms: int) -> bool:
         """Whether another tick at this time would have work to do."""
-        any_held = self._ledger.held.any_started_by(time_ms - thresholds.HOLD_MS)
-        return any_held or self._ledger.open.any_started_by(time_ms - self._rules.close_after_ms)
+        return (
+            self._ledger.held.any_started_by(time_ms - thresholds.HOLD_MS)
+            or self._ledger.open.any_started_by(time_ms - self._rules.close_after_ms)
+            or self._ledger.changed.any_started_by(time_ms - _PROGRESS_AFTER_MS)
+        )
 
     def open_held(self, time_ms: int) -> list[Output]:
         """Open every held finding now."""
@@ -109,13 +138,26 @@ class Findings:
             outputs += self.close(subject, time_ms, because)
         return outputs
 
-    def verdict(self, subject: Subject, query_id: str) -> Verdict | None:
+    def as_they_stand(self, time_ms: int) -> list[tuple[Finding, set[str]]]:
+        """Each open finding as an update would now show it, and the accounts that it has met."""
+        targets = self._ledger.targets()
+        return [
+            (_alert(subject, Activity.UPDATE, time_ms), targets.get(subject.id, set()))
+            for subject in filter(None, map(self._ledger.subject, sorted(self._ledger.open)))
+        ]
+
+    def verdict(self, subject: Subject, member: Member) -> Verdict | None:
         """The verdict on a member, or None if the subject has no finding."""
-        headline = subject.uid and (subject.announced or subject.headline(self._rules))
+        status = subject.status
+        headline = status.uid and (status.announced or subject.headline(self._rules))
         if not headline:
             return None
         outcome: Outcome = "adversarial" if headline.severity >= Severity.HIGH else "suspect"
-        return Verdict(query_id, outcome, subject.uid, subject.reason(headline.kind))
+        reason, sender = (
+            subject.reason(headline.kind),
+            (member.speaker or None, member.call or None),
+        )
+        return Verdict(member.id, outcome, status.uid, reason, *sender, subject.tally.count)
 
     def _open(self, held_since_ms: dict[int, int], time_ms: int) -> list[Output]:
         """A held finding's window runs from the end of its hold, however late the tick comes."""
@@ -129,51 +171,61 @@ class Findings:
         return outputs
 
     def _announce(self, subject: Subject, headline: Headline, time_ms: int) -> list[Output]:
-        before, subject.announced, outputs = subject.announced, headline, list[Output]()
+        status, outputs = subject.status, list[Output]()
+        before, status.announced, status.dismissed = status.announced, headline, None
         if before is None:
-            subject.uid, subject.opened_ms = subject.uid or _new_uid(subject), time_ms
+            status.uid, status.opened_ms = status.uid or _new_uid(subject), time_ms
             self._ledger.held.cancel(subject.id)
-            outputs.append(_alert(subject, Activity.CREATE, time_ms))
-        elif headline != before:
-            subject.retractions += headline.severity < before.severity
-            outputs.append(_alert(subject, Activity.UPDATE, time_ms))
-        outputs += filter(None, (self.verdict(subject, name) for name in subject.unflagged))
+        if headline != before:
+            status.retractions += bool(before and headline.severity < before.severity)
+            outputs.append(_alert(subject, Activity.UPDATE if before else Activity.CREATE, time_ms))
+            _note_as_told(subject, subject.tally.members)
+        # A low finding pages nobody, and a prompt's would never stop growing.
+        if headline.severity > Severity.LOW and subject.id not in self._ledger.changed:
+            self._ledger.changed.start(subject.id, time_ms)
+        outputs += filter(None, (self.verdict(subject, member) for member in subject.unflagged))
         subject.unflagged = []
         return outputs
 
+    def _report_progress(self, subject: Subject, time_ms: int) -> list[Output]:
+        status, tally = subject.status, subject.tally
+        if not status.announced or (status.told == _summary(subject) and not tally.newcomers):
+            return []
+        members = tally.newcomers_and_latest
+        _note_as_told(subject, members)
+        self._ledger.save(subject)
+        update, alert_id = _alert(subject, Activity.UPDATE, time_ms), _uuid(status.uid, status.told)
+        return [replace(update, alert_id=alert_id, members=members, is_progress=True)]
+
     def _withdraw(self, subject: Subject, time_ms: int) -> list[Output]:
         """The campaign stays, and opens a finding with a new uid if it ever has enough again."""
-        assert subject.uid
-        outputs: list[Output] = [Withdrawn(subject.uid)]
-        if subject.announced:
-            subject.announced = subject.announced._replace(severity=Severity.INFORMATIONAL)
-            outputs.append(_alert(subject, Activity.CLOSE, time_ms, reason=_WITHDRAWN))
-            subject.unflagged = [member.id for member in subject.tally.members]
-        self._ledger.open.cancel(subject.id)
-        self._ledger.held.cancel(subject.id)
-        subject.uid = subject.announced = None
-        subject.retractions += 1
+        status = subject.status
+        assert status.uid
+        outputs: list[Output] = [Withdrawn(status.uid)]
+        if status.announced:
+            status.announced = status.announced._replace(severity=Severity.INFORMATIONAL)
+            outputs.append(replace(_alert(subject, Activity.CLOSE, time_ms), reason=_WITHDRAWN))
+            subject.unflagged = list(subject.tally.members)
+        self._end_finding(subject)
         return outputs
 
+    def _end_finding(self, subject: Subject) -> None:
+        self._ledger.cancel_timers(subject)
+        subject.status.uid = subject.status.announced = None
+        subject.status.retractions += 1
 
-def _alert(
-    subject: Subject,
-    activity: Activity,
-    time_ms: int,
-    *,
-    reason: str = "",
-    merged_into: str | None = None,
-) -> Finding:
-    assert subject.uid
-    assert subject.announced
-    tally, headline = subject.tally, subject.announced
+
+def _alert(subject: Subject, activity: Activity, time_ms: int) -> Finding:
+    tally, uid, headline = subject.tally, subject.status.uid, subject.status.announced
+    assert uid
+    assert headline
     return Finding(
-        uid=subject.uid,
-        alert_id=_uuid(subject.uid, activity, *headline, subject.retractions),
+        uid=uid,
+        alert_id=_uuid(uid, activity, *headline, subject.status.retractions),
         activity=activity,
         kind=headline.kind,
         severity=headline.severity,
-        reason=reason or subject.reason(headline.kind),
+        reason=subject.reason(headline.kind),
         time_ms=time_ms,
         first_ms=tally.first_ms,
         last_ms=tally.last_ms,
@@ -182,13 +234,41 @@ def _alert(
         accounts=distinct.count(tally.accounts),
         sources=distinct.count(tally.sources),
         members=tally.members,
-        merged_into=merged_into,
+    )
+
+
+def _note_as_told(subject: Subject, listed: list[Member]) -> None:
+    subject.status.told = _summary(subject)
+    subject.tally.newcomers = [m for m in subject.tally.newcomers if m not in listed]
+
+
+def _summary(subject: Subject) -> int:
+    tally = subject.tally
+    return hashing.number(tally.count, tally.accounts, tally.sources, tally.members)
+
+
+def _extent(subject: Subject, headline: Headline) -> Extent:
+    return Extent(subject.tally.count, subject.tally.last_ms, headline.severity)
+
+
+def _has_grown(subject: Subject, headline: Headline, since: Extent) -> bool:
+    return any(map(operator.gt, _extent(subject, headline), since))
+
+
+def _by_age(subject: Subject) -> tuple[object, ...]:
+    status = subject.status
+    return (
+        not status.announced,
+        not status.uid,
+        status.opened_ms,
+        subject.tally.first_ms,
+        subject.id,
     )
 
 
 def _new_uid(subject: Subject) -> str:
     """A notice's id comes round again after it closes, so its attempts go into the uid too."""
-    return _uuid(subject.id ^ subject.retractions, *subject.tally.attempts[:3])
+    return _uuid(subject.id ^ subject.status.retractions, *subject.tally.attempts[:3])
 
 
 def _uuid(*fields: object) -> str:

@@ -37,8 +37,17 @@ def join(
     campaign.paired |= match.link is Link.PAIRED
     campaign.same_recording |= sharing is Sharing.RECORDING and not repeats_audio
     if match.new_signature:
-        ledger.save_example(campaign, *review.clips_of(match))
+        ledger.save_example(campaign, review.Example.of(match))
     return outputs + findings.update(campaign, time_ms)
+
+
+def decide(campaign: Campaign, query: QueryInfo, ledger: Ledger) -> None:
+    """Count a member's late decision."""
+    campaign.decide(query)
+    if query.accepted and (uses := ledger.audio_uses(query)):
+        before, uses.accepted = uses.attempts(), True
+        campaign.recount(before, uses.attempts())
+        ledger.save_audio_uses(query, uses)
 
 
 def _count_use(campaign: Campaign, query: QueryInfo, match: Match, ledger: Ledger) -> None:

@@ -1,28 +1,40 @@
 """The campaign stage's rows: the campaigns and notices, and which campaign each query is in."""
 
+from collections import defaultdict
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
-from dejavox.features.clip import Clip
 from dejavox.stages import hashing
-from dejavox.stages.campaign import encoding
 from dejavox.stages.campaign.audio_uses import AudioUses
 from dejavox.stages.campaign.campaigns import Campaign
+from dejavox.stages.campaign.notices import Notice, OneShotNotice, PromptNotice, UncheckedNotice
+from dejavox.stages.campaign.review import Example
 from dejavox.stages.campaign.subject import Subject
+from dejavox.stages.campaign.tally import Tally
 from dejavox.stages.campaign.timers import Timers
-from dejavox.state.table import Store, Table
+from dejavox.stages.outputs import Output, Spared
+from dejavox.state.store import GROUP_BYTES, Store
+from dejavox.state.table import Table
 from dejavox_schemas.internal import QueryInfo
 
 # The words that are hashed here, and the values of `Mark`, are part of the state format.
-_SUBJECTS = hashing.digest("campaigns")
+SUBJECTS = hashing.digest("campaigns")
+_UIDS = hashing.digest("uids")
 _MEMBERS = hashing.digest("takes")
+_TARGETS = hashing.digest("targets")
 _AUDIO_USES = hashing.digest("audio uses")
 _OPEN = hashing.digest("open")
 _HELD = hashing.digest("held")
-_EXAMPLES = hashing.digest("examples")
+_CHANGED = hashing.digest("changed")
+EXAMPLES = hashing.digest("examples")
 _MARKS = hashing.digest("marks")
+_BLIND_SPOTS = hashing.digest("blind spots")
+
+_N = TypeVar("_N", bound=Notice)
+_T = TypeVar("_T")
 
 
 class Mark(StrEnum):
@@ -39,25 +51,29 @@ class Membership(NamedTuple):
     """False if only other queries of that attempt have been added to it."""
 
 
-class _Example(NamedTuple):
-    new_signature: bytes
-    old_signature: bytes
-    new_sketch: bytes = b""
-    old_sketch: bytes = b""
-
-
+_subject_decoder = msgspec.msgpack.Decoder(
+    Campaign | PromptNotice | UncheckedNotice | OneShotNotice
+)
 _members_decoder = msgspec.msgpack.Decoder(tuple[int, list[int]])
-_uses_decoder = msgspec.msgpack.Decoder(AudioUses)
+# A subject that has merged is stored as the id of the other, which takes at most this many bytes.
+_MERGED_BYTES = 9
 
 
-def is_pinned(store: Store, group: bytes, slot: bytes) -> bool:
+def is_pinned(store: Store, key: bytes) -> bool:
     """Whether a row must outlive its expiry, because a finding cannot be closed without it.
 
     This asks the store and not the table, since a close that has not been committed may be lost.
     """
-    return group in (_OPEN, _HELD) or (
-        group == _SUBJECTS and bool(store.get(_OPEN, slot) or store.get(_HELD, slot))
+    group, slot = key[:GROUP_BYTES], key[GROUP_BYTES:]
+    return group in (_OPEN, _HELD, _CHANGED) or (
+        group == SUBJECTS and bool(store.get(_OPEN + slot) or store.get(_HELD + slot))
     )
+
+
+def save(table: Table, subject: Subject) -> None:
+    table.put(SUBJECTS, subject.id.to_bytes(8), msgspec.msgpack.encode(subject))
+    if subject.status.uid:
+        table.put(_UIDS, subject.status.uid.encode(), subject.id.to_bytes(8))
 
 
 class Ledger:
@@ -67,27 +83,47 @@ class Ledger:
         """When each open finding last grew."""
         self.held = Timers(table, _HELD)
         """When each held finding began to wait."""
+        self.changed = Timers(table, _CHANGED)
+        """When each open finding first changed, since progress on it was last reported."""
 
     def subject(self, subject_id: int) -> Subject | None:
         """Follows merges. None once it has closed or expired."""
         found = self._follow_merges(subject_id)
-        return encoding.decode(found[1]) if found else None
+        subject: Subject | None = _subject_decoder.decode(found[1]) if found else None
+        return subject
+
+    def subject_of(self, uid: str) -> Subject | None:
+        """The subject whose finding has that uid now."""
+        stored = self._table.get(_UIDS, uid.encode())
+        subject = self.subject(int.from_bytes(stored)) if stored else None
+        return subject if subject and subject.status.uid == uid else None
 
     def campaign(self, campaign_id: int | None) -> Campaign | None:
         found = None if campaign_id is None else self.subject(campaign_id)
         return found if isinstance(found, Campaign) else None
 
-    def save(self, subject: Subject) -> None:
-        self._table.put(_SUBJECTS, subject.id.to_bytes(8), encoding.encode(subject))
+    def notice(self, kind: type[_N], about: str | int, *queries: QueryInfo) -> _N:
+        """The notice about that account or prompt, with the queries added. It is not saved yet."""
+        notice_id = kind.id_for(queries[0].tenant, about)
+        notice = self.subject(notice_id)
+        if not isinstance(notice, kind):
+            notice = kind(id=notice_id, tally=Tally.empty(queries[0]))
+        for query in queries:
+            notice.tally.add(query)
+        return notice
 
-    def remove(self, subject: Subject, merged_into: Campaign | None = None) -> None:
+    def save(self, subject: Subject) -> None:
+        save(self._table, subject)
+
+    def remove(self, subject: Subject, merged_into: Subject | None = None) -> None:
         slot = subject.id.to_bytes(8)
-        self._table.put(
-            _SUBJECTS, slot, encoding.encode_merge(merged_into) if merged_into else None
-        )
-        self._table.put(_EXAMPLES, slot, None)
-        self.open.cancel(subject.id)
-        self.held.cancel(subject.id)
+        self._put(SUBJECTS, slot, merged_into and merged_into.id)
+        self._table.put(EXAMPLES, slot, None)
+        self.cancel_timers(subject)
+
+    def cancel_timers(self, subject: Subject) -> None:
+        for timers in (self.open, self.held, self.changed):
+            timers.cancel(subject.id)
 
     def membership(self, query: QueryInfo) -> Membership:
         campaign_id, members = self._members(query.attempt_id)
@@ -97,8 +133,8 @@ class Ledger:
 
     def common_campaign(self, a: QueryInfo, b: QueryInfo) -> int | None:
         """The id of the campaign that both are members of, if there is one."""
-        membership = self.membership(a)
-        is_common = membership.is_member and membership == self.membership(b)
+        membership = self.membership(b)
+        is_common = membership.is_member and membership == self.membership(a)
         return membership.campaign_id if is_common else None
 
     def campaigns_of(self, *queries: QueryInfo, with_same_audio: bool) -> list[Campaign]:
@@ -112,32 +148,46 @@ class Ledger:
         """An attempt's row lists its first query. Each later one has a row of its own."""
         members = [query.query_hash]
         if not new_attempt:
-            self._put_members(query.query_hash, campaign, members)
+            self._put(_MEMBERS, query.query_hash.to_bytes(8), (campaign.id, members))
             _, members = self._members(query.attempt_id)
-        self._put_members(query.attempt_id, campaign, members)
+        self._put(_MEMBERS, query.attempt_id.to_bytes(8), (campaign.id, members))
+        self.add_target(campaign, query)
+
+    def add_target(self, subject: Subject, query: QueryInfo) -> None:
+        if query.speaker:
+            target = subject.id, query.speaker
+            self._put(_TARGETS, hashing.digest(*target), target)
+
+    def targets(self) -> dict[int, set[str]]:
+        """The accounts of each subject's queries. This reads them all, so no stage calls it."""
+        accounts = defaultdict(set)
+        for row in self._table.rows(_TARGETS).values():
+            subject_id, account = msgspec.msgpack.decode(row, type=tuple[int, str])
+            if found := self._follow_merges(subject_id):
+                accounts[found[0]].add(account)
+        return accounts
+
+    def blind_spots(self, tenant: str) -> list[int]:
+        """The ids of the tenant's notices about unchecked queries."""
+        return self._get(_BLIND_SPOTS, hashing.digest(tenant), list[int]) or []
+
+    def save_blind_spots(self, tenant: str, ids: list[int]) -> None:
+        self._put(_BLIND_SPOTS, hashing.digest(tenant), ids)
 
     def audio_uses(self, query: QueryInfo) -> AudioUses | None:
         """None if the query's audio has not been repeated in any campaign that still exists."""
-        stored = self._table.get(_AUDIO_USES, hashing.digest(query.tenant, query.audio_hash))
-        uses = _uses_decoder.decode(stored) if stored else None
+        uses = self._get(_AUDIO_USES, hashing.digest(query.tenant, query.audio_hash), AudioUses)
         found = uses and self._follow_merges(uses.campaign_id)
-        return msgspec.structs.replace(uses, campaign_id=found[0]) if uses and found else None
+        return replace(uses, campaign_id=found[0]) if uses and found else None
 
     def save_audio_uses(self, query: QueryInfo, uses: AudioUses) -> None:
-        slot = hashing.digest(query.tenant, query.audio_hash)
-        self._table.put(_AUDIO_USES, slot, msgspec.msgpack.encode(uses))
+        self._put(_AUDIO_USES, hashing.digest(query.tenant, query.audio_hash), uses)
 
-    def example(self, subject: Subject) -> tuple[Clip, Clip] | None:
-        """The latest match's clips, by which a prompt or an entry that comes later explains it."""
-        stored = self._table.get(_EXAMPLES, subject.id.to_bytes(8))
-        if not stored:
-            return None
-        row = msgspec.msgpack.decode(stored, type=_Example)
-        return Clip(row.new_signature, row.new_sketch), Clip(row.old_signature, row.old_sketch)
+    def example(self, subject: Subject) -> Example | None:
+        return self._get(EXAMPLES, subject.id.to_bytes(8), Example)
 
-    def save_example(self, subject: Subject, new: Clip, old: Clip) -> None:
-        row = _Example(new.signature, old.signature, new.sketch, old.sketch)
-        self._table.put(_EXAMPLES, subject.id.to_bytes(8), msgspec.msgpack.encode(row))
+    def save_example(self, subject: Subject, example: Example) -> None:
+        self._put(EXAMPLES, subject.id.to_bytes(8), example)
 
     def has_mark(self, mark: Mark, query: QueryInfo) -> bool:
         return self._table.get(_MARKS, hashing.digest(mark, query.query_hash)) is not None
@@ -145,13 +195,19 @@ class Ledger:
     def add_mark(self, mark: Mark, query: QueryInfo) -> None:
         self._table.put(_MARKS, hashing.digest(mark, query.query_hash), b"1")
 
+    def spare(self, query: QueryInfo, entry: str) -> list[Output]:
+        """Count, once, that an entry of the allow-list kept a query out of a finding."""
+        if self.has_mark(Mark.SPARED, query):
+            return []
+        self.add_mark(Mark.SPARED, query)
+        return [Spared(entry)]
+
     def _follow_merges(self, subject_id: int) -> tuple[int, bytes] | None:
         """The id and the row of the subject that this one is now part of."""
-        while stored := self._table.get(_SUBJECTS, subject_id.to_bytes(8)):
-            survivor_id = encoding.decode_merge(stored)
-            if survivor_id is None:
+        while stored := self._table.get(SUBJECTS, subject_id.to_bytes(8)):
+            if len(stored) > _MERGED_BYTES:
                 return subject_id, stored
-            subject_id = survivor_id
+            subject_id = msgspec.msgpack.decode(stored, type=int)
         return None
 
     def _members(self, key: int) -> tuple[int | None, list[int]]:
@@ -162,5 +218,9 @@ class Ledger:
                 return found[0], members
         return None, []
 
-    def _put_members(self, key: int, campaign: Campaign, members: list[int]) -> None:
-        self._table.put(_MEMBERS, key.to_bytes(8), msgspec.msgpack.encode((campaign.id, members)))
+    def _get(self, group: bytes, slot: bytes, kind: type[_T]) -> _T | None:
+        stored = self._table.get(group, slot)
+        return msgspec.msgpack.decode(stored, type=kind) if stored else None
+
+    def _put(self, group: bytes, slot: bytes, value: object) -> None:
+        self._table.put(group, slot, None if value is None else msgspec.msgpack.encode(value))

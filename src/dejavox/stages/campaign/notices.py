@@ -1,4 +1,4 @@
-"""Findings that are not made of copies. Each is about one account or sound, and never merges."""
+"""Findings that are not made of copies. Each is about an account, a client or a sound."""
 
 from typing import ClassVar
 
@@ -19,7 +19,7 @@ class Notice(Subject, kw_only=True):
         return Headline(self.kind, Severity.LOW, 0)
 
 
-class PromptNotice(Notice, kw_only=True):
+class PromptNotice(Notice, kw_only=True, tag=1):
     """Many callers share a sound, which is cut out of their matches."""
 
     kind: ClassVar[Kind] = Kind.BACKGROUND
@@ -30,17 +30,24 @@ class PromptNotice(Notice, kw_only=True):
         return f"{queries} share {self.description}; nobody is flagged for it."
 
 
-class UnscorableNotice(Notice, kw_only=True):
-    """Most of an account's queries hold no speech, so probing there would not be seen."""
+class UncheckedNotice(Notice, kw_only=True, tag=2):
+    """Most queries at an account, or in a tenant, are not checked, so probing would not be seen."""
 
     kind: ClassVar[Kind] = Kind.UNSCORABLE
+    is_tenant_wide: bool = False
+
+    def headline(self, rules: Rules) -> Headline:
+        return Headline(self.kind, Severity.MEDIUM, 0)
 
     def reason(self, kind: Kind) -> str:
         queries = f"{self.tally.count} queries{self.tally.at_accounts}"
-        return f"{queries}, most of its recent ones, hold too little speech to check."
+        what = "could not be read or held too little speech to check"
+        if self.is_tenant_wide:
+            return f"{queries} {what}; that is so common that a client may be broken."
+        return f"{queries}, most of its recent ones, {what}."
 
 
-class OneShotNotice(Notice, kw_only=True):
+class OneShotNotice(Notice, kw_only=True, tag=3):
     """The one-shot check has flagged queries at an account."""
 
     kind: ClassVar[Kind] = Kind.ONE_SHOT

@@ -6,6 +6,8 @@ speech so that it looks just the same. The verifier tells the two apart: it acce
 carry a prompt, and rejects a run of probes.
 """
 
+from collections.abc import Sequence
+
 import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -17,9 +19,8 @@ from dejavox.features.signature import Signature
 from dejavox.features.sketch import Sketch
 from dejavox.rules import Rules
 from dejavox.stages import hashing
-from dejavox.stages.campaign.sharing import Sharing
 from dejavox.state.table import Table
-from dejavox_schemas.internal import Match, QueryInfo
+from dejavox_schemas.internal import QueryInfo
 
 _DECISIONS_KEPT = 32
 
@@ -68,20 +69,21 @@ class Prompt(Struct, array_like=True, frozen=True):
             return [other for other in others if other.accepted is False]
         return []
 
-    def heard_in(self, match: Match, sharing: Sharing, time_ms: int, rules: Rules) -> "Prompt":
-        """The prompt, with the accounts and the decisions of both queries added.
+    def heard_in(
+        self, queries: Sequence[QueryInfo], time_ms: int, rules: Rules, *, copies: bool
+    ) -> "Prompt":
+        """The prompt, with the accounts and the decisions of those queries added.
 
         If they are copies apart from the prompt, their decisions say nothing about it.
         """
-        queries = (match.old, match.new)
         heard_at = {hashing.number(query.speaker or query.query_hash) for query in queries}
-        since_ms = match.new.time_ms - rules.window_ms
+        since_ms = queries[-1].time_ms - rules.window_ms
         decided = {query.query_hash: query for query in self.decided if query.time_ms >= since_ms}
         for query in queries:
             if query.accepted is not None:
                 brief = replace(query, block_hashes=b"", anchor_keys=b"", channel_keys=())
                 decided.setdefault(query.query_hash, brief)
-                if sharing in (Sharing.RECORDING, Sharing.COPY):
+                if copies:
                     decided[query.query_hash] = replace(brief, accepted=None)
         return replace(
             self,

@@ -11,7 +11,7 @@ from dejavox.stages.campaign import sharing
 from dejavox.stages.campaign.allowed import Entry
 from dejavox.stages.campaign.prompts import Prompt
 from dejavox.stages.campaign.sharing import Sharing, Side
-from dejavox_schemas.internal import Match
+from dejavox_schemas.internal import Link, Match, QueryInfo
 
 _Sound = TypeVar("_Sound", Prompt, Entry)
 
@@ -24,12 +24,31 @@ class Review(NamedTuple):
     """The allowed audio without which they do not match."""
 
 
-def clips_of(match: Match) -> tuple[Clip, Clip]:
+class Example(NamedTuple):
+    """A subject's latest match, by which a prompt, an entry or a decision may explain it later."""
+
+    clips: list[Clip]
+    queries: tuple[QueryInfo, QueryInfo] | None = None
+    """The new query and the old, if either had no decision."""
+
+    @classmethod
+    def of(cls, match: Match) -> "Example":
+        is_decided = None not in (match.new.accepted, match.old.accepted)
+        return cls([*_clips_of(match)], None if is_decided else (match.new, match.old))
+
+    @property
+    def undecided(self) -> Match | None:
+        new, old = self.clips
+        features = new.signature, old.signature, new.sketch, old.sketch
+        return Match(Link.SIMILAR, *self.queries, *features) if self.queries else None
+
+
+def _clips_of(match: Match) -> tuple[Clip, Clip]:
     return Clip(match.new_signature, match.new_sketch), Clip(match.old_signature, match.old_sketch)
 
 
 def review(match: Match, prompts: list[Prompt], allowed_audio: list[Entry], rules: Rules) -> Review:
-    new, old, entries = _strip(*clips_of(match), allowed_audio, rules)
+    new, old, entries = _strip(*_clips_of(match), allowed_audio, rules)
     if entries and not _still_match(new, old, rules):
         return Review(Sharing.BACKGROUND, [], entries[0])
 
@@ -54,16 +73,16 @@ def review(match: Match, prompts: list[Prompt], allowed_audio: list[Entry], rule
     return Review(found, heard if prompt in heard else [*heard, prompt])
 
 
-def explaining_entry(
-    new: Clip, old: Clip, allowed_audio: list[Entry], rules: Rules
-) -> Entry | None:
+def explaining_entry(example: Example, allowed_audio: list[Entry], rules: Rules) -> Entry | None:
     """The allowed audio without which two clips no longer match."""
+    new, old = example.clips
     new, old, entries = _strip(new, old, allowed_audio, rules)
     return entries[0] if entries and not _still_match(new, old, rules) else None
 
 
-def explaining_prompt(new: Clip, old: Clip, prompts: list[Prompt], rules: Rules) -> Prompt | None:
+def explaining_prompt(example: Example, prompts: list[Prompt], rules: Rules) -> Prompt | None:
     """The known prompt without which two clips are only different speech."""
+    new, old = example.clips
     harmless = [prompt for prompt in prompts if prompt.is_known and not prompt.rejected_run]
     new, old, heard = _strip(new, old, harmless, rules)
     if heard and not _still_match(new, old, rules) and not _hold_no_speech(new, old):

@@ -1,16 +1,19 @@
-"""What a finding is about: a `Campaign` of copies, or a `Notice` about one account or sound."""
+"""What a finding is about: a `Campaign` of copies, or a `Notice` about one account or sound.
 
-from typing import NamedTuple
+Subjects are stored as arrays, so a field may be added only at the end, and with a default.
+"""
+
+from typing import NamedTuple, Self
 
 from msgspec import Struct, field
 
 from dejavox.rules import Rules
 from dejavox.stages.campaign.tally import Tally
-from dejavox_schemas.finding import Kind, Severity
+from dejavox_schemas.finding import Kind, Member, Severity
 
 
 class Headline(NamedTuple):
-    """The parts of a finding that are worth an alert when they change."""
+    """The parts of a finding that are worth an alert at once when they change."""
 
     kind: Kind
     severity: Severity
@@ -18,13 +21,17 @@ class Headline(NamedTuple):
     """1 up to a count of 99, 2 up to 999, and so on. Always 0 for a notice."""
 
 
-class Subject(Struct, kw_only=True):
-    """Queries that may have a finding. Only `findings.py` changes the fields after `tally`."""
+class Extent(NamedTuple):
+    """How far a subject had got when it was dismissed."""
 
-    id: int
-    tally: Tally
-    unflagged: list[str] = field(default_factory=list)
-    """The ids of members whose verdicts have not been published yet."""
+    attempts: int
+    last_ms: int
+    severity: Severity
+
+
+class Status(Struct, array_like=True):
+    """Where a subject's finding stands. Only `findings.py` changes it."""
+
     uid: str | None = None
     """The finding's, if there is one."""
     opened_ms: int = 0
@@ -32,6 +39,23 @@ class Subject(Struct, kw_only=True):
     """As in the finding's last alert."""
     retractions: int = 0
     """How often the finding has been lowered or withdrawn. It keeps later alerts' ids new."""
+    told: int = 0
+    """A hash of the counts and members as they were at the last alert."""
+    dismissed: Extent | None = None
+
+
+class Subject(Struct, kw_only=True, array_like=True):
+    """Queries that may have a finding."""
+
+    id: int
+    tally: Tally
+    unflagged: list[Member] = field(default_factory=list)
+    """The members whose verdicts have not been published yet."""
+    status: Status = field(default_factory=Status)
+
+    def merge(self, other: Self) -> None:
+        self.tally.merge(other.tally)
+        self.unflagged += other.unflagged
 
     def headline(self, rules: Rules) -> Headline | None:
         """None while there is too little for a finding."""

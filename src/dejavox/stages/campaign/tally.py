@@ -1,6 +1,6 @@
 """How many queries a finding has, whose they are, and when they came.
 
-Adding the same queries in any order, or more than once, gives the same tally.
+Adding the same queries in any order, or more than once, gives the same counts and members.
 """
 
 from msgspec import Struct, field
@@ -13,9 +13,16 @@ from dejavox_schemas.finding import Member
 from dejavox_schemas.internal import QueryInfo
 
 _LISTED_AT_EACH_END = 10
+# An alert has room for about 20 members, and an update lists these beside the latest.
+_NEWCOMERS = 15
 
 
-class Tally(Struct):
+def as_member(query: QueryInfo) -> Member:
+    sender = query.speaker, query.source, query.position, query.call
+    return Member(query.time_ms, query.id, *sender, query.accepted, query.score)
+
+
+class Tally(Struct, array_like=True):
     tenant: str
     first_ms: int
     last_ms: int
@@ -24,43 +31,45 @@ class Tally(Struct):
     sources: Distinct = field(default_factory=list)
     members: list[Member] = field(default_factory=list)
     """The earliest ten and the latest ten."""
+    newcomers: list[Member] = field(default_factory=list)
+    """Some members whose account or source no alert has named yet."""
 
     @classmethod
     def empty(cls, first: QueryInfo) -> "Tally":
         return cls(first.tenant, first.time_ms, first.time_ms)
 
     def add(self, query: QueryInfo, *, new_attempt: bool = True) -> None:
-        self.merge(
-            Tally(
-                tenant=query.tenant,
-                first_ms=query.time_ms,
-                last_ms=query.time_ms,
-                attempts=[query.attempt_id] if new_attempt else [],
-                accounts=[hashing.number(query.speaker)] if query.speaker else [],
-                sources=[_source_hash(query.source)] if query.source else [],
-                members=[
-                    Member(
-                        query.time_ms,
-                        query.id,
-                        query.speaker,
-                        query.source,
-                        query.position,
-                        query.call,
-                    )
-                ],
-            )
-        )
+        member = as_member(query)
+        self._include(query.time_ms, query.time_ms, [member])
+        if new_attempt:
+            self.attempts = distinct.union(self.attempts, [query.attempt_id])
+        accounts = [hashing.number(query.speaker)] if query.speaker else []
+        sources = [_source_hash(query.source)] if query.source else []
+        # Past the exact counts, a sender that is not in the sample is taken to be new.
+        if any(a not in self.accounts for a in accounts) or any(
+            source not in self.sources for source in sources
+        ):
+            self._add_newcomers([member])
+            self.accounts = distinct.union(self.accounts, accounts)
+            self.sources = distinct.union(self.sources, sources)
 
     def merge(self, other: "Tally") -> None:
-        self.first_ms = min(self.first_ms, other.first_ms)
-        self.last_ms = max(self.last_ms, other.last_ms)
+        self._include(other.first_ms, other.last_ms, other.members)
         self.attempts = distinct.union(self.attempts, other.attempts)
         self.accounts = distinct.union(self.accounts, other.accounts)
         self.sources = distinct.union(self.sources, other.sources)
-        members = sorted({*self.members, *other.members}, key=_in_order)
-        self.members = (
-            members[:_LISTED_AT_EACH_END] + members[_LISTED_AT_EACH_END:][-_LISTED_AT_EACH_END:]
-        )
+        self._add_newcomers(other.members)
+
+    def decide(self, query: QueryInfo) -> None:
+        """Put a late decision on the member that it is about, if that is listed."""
+        decided = as_member(query)
+        for listed in (self.members, self.newcomers):
+            listed[:] = [decided if _in_order(m) == _in_order(decided) else m for m in listed]
+
+    @property
+    def newcomers_and_latest(self) -> list[Member]:
+        latest = self.members[len(self.newcomers) - 2 * _LISTED_AT_EACH_END :]
+        return _sorted([*self.newcomers, *latest])
 
     @property
     def count(self) -> int:
@@ -79,9 +88,26 @@ class Tally(Struct):
         accounts = distinct.count(self.accounts)
         return f" at {accounts} account{'s' * (accounts != 1)}" if accounts else ""
 
+    def _include(self, first_ms: int, last_ms: int, members: list[Member]) -> None:
+        self.first_ms, self.last_ms = min(self.first_ms, first_ms), max(self.last_ms, last_ms)
+        members = _sorted([*self.members, *members])
+        self.members = (
+            members[:_LISTED_AT_EACH_END] + members[_LISTED_AT_EACH_END:][-_LISTED_AT_EACH_END:]
+        )
 
-def _in_order(member: Member) -> tuple[int, int, str]:
-    return member.time_ms, member.position.offset, member.id
+    def _add_newcomers(self, members: list[Member]) -> None:
+        if len(self.newcomers) < _NEWCOMERS:
+            self.newcomers = _sorted([*self.newcomers, *members])[:_NEWCOMERS]
+
+
+def _sorted(members: list[Member]) -> list[Member]:
+    """Each once, as it was given last."""
+    by_order = {_in_order(member): member for member in members}
+    return [by_order[order] for order in sorted(by_order)]
+
+
+def _in_order(member: Member) -> tuple[int, int, str, str]:
+    return member.time_ms, member.position.offset, member.id, member.speaker
 
 
 def _source_hash(source: str) -> int:

@@ -1,58 +1,79 @@
-"""A bucket as it is stored: a row for each posting under one key."""
+"""A bucket as it is stored: a small row for each of the latest queries under one key."""
 
+import functools
 import itertools
+from collections.abc import Iterable
 from operator import attrgetter
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from dejavox.features.clip import Clip
 from dejavox.state.table import Table
-from dejavox_schemas.internal import QueryInfo
+from dejavox_schemas.internal import Address, Spot
 
 
-class Row(Struct, array_like=True, frozen=True):
+class Entry(Struct, array_like=True):
+    slot: int
+    """Where in the bucket the row is stored."""
     number: int
     """Counts up within the bucket, in order of arrival."""
-    query: QueryInfo
-    features: bytes
-    """As in the posting."""
     cluster: int
-    """Rows with the same value have matched each other, directly or through other rows."""
+    """Entries with the same value have matched each other, directly or through others."""
+    time_ms: int
+
+
+class HomeEntry(Entry, array_like=True):
+    """In the bucket of an account or a call."""
+
+    stored_as: int
+    """The number of the query's address."""
+    frames: int
     earlier_uses: int = 0
     """How many times the same audio had already been sent."""
     paired: bool = False
-    """The row is a tight copy, but not an exact one, of a row that had matched nothing."""
-    used_fastdtw: bool = False
-    slot: int = 0
-    """Where in the bucket the row is stored."""
-    sketch: bytes = b""
-
-    @property
-    def clip(self) -> Clip:
-        return Clip(self.features, self.sketch)
+    """The query is a tight copy, but not an exact one, of one that had matched nothing."""
 
 
-_decoder = msgspec.msgpack.Decoder(Row)
+class KeyEntry(Entry, array_like=True):
+    """In the bucket of an anchored key."""
+
+    address: Address
+    spot: Spot
+    excerpt: bytes
 
 
-def read(table: Table, key: bytes) -> list[Row]:
-    """The bucket's rows, newest first."""
-    rows = [_decoder.decode(value) for value in table.rows(key).values()]
-    return sorted(rows, key=attrgetter("number"), reverse=True)
+_E = TypeVar("_E", bound=Entry)
+_decoder_of = functools.cache(msgspec.msgpack.Decoder)
 
 
-def write(table: Table, key: bytes, row: Row) -> None:
-    table.put(key, row.slot.to_bytes(8), msgspec.msgpack.encode(row))
+def read(table: Table, key: bytes, kind: type[_E]) -> list[_E]:
+    """The bucket's entries, newest first."""
+    entries: list[_E] = list(map(_decoder_of(kind).decode, table.rows(key).values()))
+    entries.sort(key=attrgetter("number"), reverse=True)
+    return entries
 
 
-def add(table: Table, key: bytes, row: Row, rows: list[Row], evicted: list[Row]) -> None:
-    """Put `row` in a bucket that holds `rows`, and delete the `evicted` ones.
+def write(table: Table, key: bytes, entry: Entry) -> None:
+    table.put(key, _slot(entry.slot), msgspec.msgpack.encode(entry))
+
+
+def delete(table: Table, key: bytes, slot: int) -> None:
+    table.put(key, _slot(slot), None)
+
+
+def add(table: Table, key: bytes, entry: _E, entries: list[_E], evicted: Iterable[_E]) -> None:
+    """Put `entry` in a bucket that holds `entries`, and delete the `evicted` ones.
 
     Slots are used again, or a busy bucket would fill with tombstones for reads to step over.
     """
-    taken = {other.slot for other in rows} - {other.slot for other in evicted}
-    slot = next(slot for slot in itertools.count() if slot not in taken)
+    taken = {other.slot for other in entries}
     for other in evicted:
-        table.put(key, other.slot.to_bytes(8), None)
-    write(table, key, msgspec.structs.replace(row, slot=slot))
+        taken.discard(other.slot)
+        delete(table, key, other.slot)
+    entry.slot = next(slot for slot in itertools.count() if slot not in taken)
+    write(table, key, entry)
+
+
+def _slot(slot: int) -> bytes:
+    return slot.to_bytes(slot.bit_length() // 8 + 1)

@@ -1,4 +1,4 @@
-"""Which rows of a bucket a new row is an altered copy of."""
+"""Which earlier queries a new one is an altered copy of."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -10,11 +10,8 @@ from dejavox.features.clip import Clip
 from dejavox.matching import local_dtw, timing, waveform
 from dejavox.matching.local_dtw import Alignment, Peak
 from dejavox.rules import Rules
-from dejavox.stages.cluster.bucket import Row
-from dejavox_schemas.internal import KeyKind, Link, Match, QueryInfo
-
-MATCH_FRAMES = 256
-"""A match is aligned, and passed on, as up to 8 s of each clip."""
+from dejavox.stages.cluster.rows import MATCH_FRAMES, Linked, Row
+from dejavox_schemas.internal import Link
 
 
 class _NearCopy(NamedTuple):
@@ -49,55 +46,46 @@ class Search(Struct):
     """The candidates that match: the best of each cluster."""
     clusters: set[int] = field(default_factory=set)
     """The clusters that the new row belongs to."""
-    used_fastdtw: bool = False
+
+    @property
+    def links(self) -> list[Linked]:
+        return [Linked(Link.SIMILAR, copy.other, copy.new, copy.old) for copy in self.copies]
 
 
-def find_copies(row: Row, others: list[Row], kind: KeyKind, rules: Rules) -> Search:
-    """A close call matches if its frames agree tightly, or if FastDTW finds that it keeps time."""
-    ranked = _near_copies(row, others, kind, rules)
+def find_copies(row: Row, others: list[Row], rules: Rules, repeats: int | None = None) -> Search:
+    """A close call matches if its frames agree tightly, or if it keeps time.
+
+    `repeats` is how many other times the same person may have said the same thing. By default, it
+    is the number of `others` that are alike.
+    """
+    ranked = _near_copies(row, others, rules, repeats) if others else []
     if not ranked:
         return Search()
-    sizes = Counter([other.cluster for other in others])
-    search = Search([near.other for near in ranked], clusters={row.cluster} & sizes.keys())
+    sizes = Counter([other.entry.cluster for other in others])
+    search = Search([near.other for near in ranked], clusters={row.entry.cluster} & sizes.keys())
     for other, peak, margin, is_sure in ranked:
         if len(search.candidates) == thresholds.CANDIDATES:
             break
-        if other.cluster in search.clusters:
+        if other.entry.cluster in search.clusters:
             continue
-        candidate = _align(row, other, peak, sizes[other.cluster])
-        search.candidates.append(candidate)
-        if not (is_sure or candidate.is_tight):
-            if margin < rules.close_score:
-                continue
-            # A cluster that is already a finding takes a close call with no second opinion.
-            if candidate.cluster_size < rules.opens_at:
-                if search.used_fastdtw or not _can_afford_fastdtw(others):
-                    continue
-                search.used_fastdtw = True
-                new, old = candidate.new.signature, candidate.old.signature
-                if not timing.keeps_time(new, old, candidate.alignment):
-                    continue
-        search.clusters.add(other.cluster)
-        search.copies.append(candidate)
+        found = _align(row, other, peak, sizes[other.entry.cluster])
+        search.candidates.append(found)
+        if is_sure or found.is_tight or (margin >= rules.close_score and _keeps_time(found)):
+            search.clusters.add(other.entry.cluster)
+            search.copies.append(found)
     return search
 
 
-def as_match(link: Link, new: QueryInfo, old: QueryInfo, in_new: Clip, in_old: Clip) -> Match:
-    return Match(link, new, old, in_new.signature, in_old.signature, in_new.sketch, in_old.sketch)
-
-
-def _near_copies(row: Row, others: list[Row], kind: KeyKind, rules: Rules) -> list[_NearCopy]:
+def _near_copies(row: Row, others: list[Row], rules: Rules, repeats: int | None) -> list[_NearCopy]:
     """Sure matches first, and then by score."""
-    if not others:
-        return []
-    peaks = local_dtw.peaks(row.features, [other.features for other in others])
+    peaks = local_dtw.peaks(row.clip.signature, [other.clip.signature for other in others])
     alike = [
         pair for pair in zip(others, peaks, strict=True) if pair[1].score >= thresholds.ALIKE_SCORE
     ]
+    by_chance = thresholds.SCORE_PER_REPEAT * (len(alike) - 1 if repeats is None else repeats)
     near, unsure = list[_NearCopy](), list[_NearCopy]()
     for other, peak in alike:
-        repeats = _repeats(row, other, kind, len(alike) - 1)
-        margin = peak.score - thresholds.SCORE_PER_REPEAT * repeats
+        margin = peak.score - by_chance
         found = _NearCopy(other, peak, margin, is_sure=margin >= rules.match_score)
         (near if found.is_sure else unsure).append(found)
     if unsure:
@@ -111,18 +99,6 @@ def _near_copies(row: Row, others: list[Row], kind: KeyKind, rules: Rules) -> li
     return sorted(near, key=lambda each: (not each.is_sure, -each.peak.score))
 
 
-def _repeats(row: Row, other: Row, kind: KeyKind, in_this_bucket: int) -> int:
-    """How many other times the same person may have said the same thing.
-
-    A hash bucket holds only the few that are most alike. For one account's queries it assumes the
-    worst, and leaves the rest to the account's bucket. Queries with no account have no such bucket,
-    and may or may not be one person's.
-    """
-    if kind is KeyKind.SPEAKER or row.query.speaker != other.query.speaker:
-        return in_this_bucket
-    return thresholds.SPEAKER_BUCKET_ROWS // (1 if row.query.speaker else 2)
-
-
 def _align(row: Row, other: Row, peak: Peak, cluster_size: int) -> Candidate:
     """A peak is where a stretch ends, so three quarters of each excerpt lie before it."""
     new = row.clip.cut(peak.new_end - MATCH_FRAMES // 4, MATCH_FRAMES)
@@ -130,5 +106,5 @@ def _align(row: Row, other: Row, peak: Peak, cluster_size: int) -> Candidate:
     return Candidate(other, cluster_size, new, old, local_dtw.align(new.signature, old.signature))
 
 
-def _can_afford_fastdtw(others: list[Row]) -> bool:
-    return sum(other.used_fastdtw for other in others) < thresholds.FASTDTW_CALLS
+def _keeps_time(found: Candidate) -> bool:
+    return timing.keeps_time(found.new.signature, found.old.signature, found.alignment)

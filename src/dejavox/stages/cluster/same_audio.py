@@ -1,31 +1,28 @@
 """Finds the rows whose samples a new row repeats, whole or as a buffer that has grown.
 
-A bucket sees queries in its own order, so what it calls a replay may turn out to be a retry. The
+A home sees queries in its own order, so what it calls a replay may turn out to be a retry. The
 campaign stage has the last word, in `campaign/audio_uses.py`.
 """
 
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from dejavox import thresholds
-from dejavox.stages.cluster.bucket import Row
-from dejavox.stages.cluster.copies import MATCH_FRAMES, as_match
+from dejavox.stages.cluster.rows import MATCH_FRAMES, Linked, Row
 from dejavox.stages.retries import is_retry
-from dejavox_schemas.internal import Link, Match, QueryInfo
+from dejavox_schemas.internal import Link, QueryInfo
 
 _BLOCK_HASH_BYTES = 2
 
 
-class Repeat(NamedTuple):
-    row: Row
-    """The new row, put in the cluster of the rows that it repeats."""
-    matches: list[Match]
+class Repeats(NamedTuple):
+    repeated: list[Row]
     different_audio: list[Row]
-    """The rows that it does not repeat."""
+    earlier_uses: int
+    links: list[Linked]
 
 
-def classify_repeat(row: Row, others: list[Row]) -> Repeat:
+def find_repeats(row: Row, others: list[Row], *, is_one_sender: bool) -> Repeats:
+    """Only one sender's bucket can count retries, so elsewhere the same audio goes as a replay."""
     query = row.query
     same_audio, buffers, different_audio = [], [], []
     for other in others:
@@ -37,24 +34,23 @@ def classify_repeat(row: Row, others: list[Row]) -> Repeat:
             different_audio.append(other)
     repeated = same_audio + buffers
     if not repeated:
-        return Repeat(row, [], different_audio)
+        return Repeats([], different_audio, 0, [])
 
-    earlier_uses = max(other.earlier_uses for other in repeated) + 1
+    earlier_uses = max(other.entry.earlier_uses for other in repeated) + 1
     may_retry = earlier_uses <= thresholds.MAX_RETRIES
-    matches = []
+    links = []
     if buffers:
-        shortest = min((other.query for other in buffers), key=lambda other: other.frame_count)
-        matches.append(Match(Link.RETRY if may_retry else Link.SIMILAR, query, shortest))
+        shortest = min(buffers, key=lambda other: other.query.frame_count)
+        links.append(Linked(Link.RETRY if may_retry else Link.SIMILAR, shortest))
     if same_audio:
-        uses = sorted((other.query for other in same_audio), key=lambda other: other.order)
-        retried = [use for use in uses if is_retry(query, use, thresholds.RETRY_MS)]
-        if retried and may_retry:
-            matches.append(Match(Link.RETRY, query, retried[0]))
+        uses = sorted(same_audio, key=lambda other: other.query.order)
+        retried = [use for use in uses if is_retry(query, use.query, thresholds.RETRY_MS)]
+        if retried and may_retry and is_one_sender:
+            links.append(Linked(Link.RETRY, retried[0]))
         else:
             excerpt = row.clip.cut(query.frame_count // 2, MATCH_FRAMES)
-            matches.append(as_match(Link.REPLAY, query, uses[0], excerpt, excerpt))
-    row = replace(row, cluster=repeated[0].cluster, earlier_uses=earlier_uses)
-    return Repeat(row, matches, different_audio)
+            links.append(Linked(Link.REPLAY, uses[0], excerpt, excerpt))
+    return Repeats(repeated, different_audio, earlier_uses, links)
 
 
 def _is_same_buffer(a: QueryInfo, b: QueryInfo) -> bool:

@@ -6,17 +6,18 @@ import signal
 import sys
 from contextlib import closing
 
-from dejavox.alerts import Formatter
 from dejavox.runtime.allowlist import AllowList
 from dejavox.runtime.decoder_process import DecoderProcess
-from dejavox.runtime.topology import Topology
+from dejavox.runtime.topology import Stream
 from dejavox.settings import Settings
+from dejavox.stages import hashing
 from dejavox.stages.cluster.stage import warm_up
-from dejavox.state.deployment import Deployment
-from dejavox_agents import campaign, cluster, fingerprint, oneshot
-from dejavox_streams import startup
+from dejavox.state.deployment import History
+from dejavox_agents import campaign, cluster, dismissals, fingerprint, oneshot
+from dejavox_streams import metrics, provision, shared_settings, startup
 from dejavox_streams.exits import exit_or_restart, exit_within
 from dejavox_streams.health import Health
+from dejavox_streams.tables import Tables
 from dejavox_streams.worker import Worker
 
 log = logging.getLogger("dejavox")
@@ -24,7 +25,7 @@ log = logging.getLogger("dejavox")
 _STOP_WITHIN_S = 8
 
 
-async def serve(settings: Settings) -> None:
+async def run_worker(settings: Settings) -> None:
     health, stop, allow_list = Health(), asyncio.Event(), AllowList(settings.allow)
     # The fetching and decoding threads each need the GIL briefly, and would wait 5 ms for it.
     sys.setswitchinterval(0.001)
@@ -38,17 +39,14 @@ async def serve(settings: Settings) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
-    deployment, secret = await startup.join_deployment(settings, health)
-    topology = Topology(
-        settings.rules, allow_list, deployment.partitions, deployment.campaign_partitions
-    )
+    history = await startup.join_deployment(settings, health)
     groups = []
     if settings.role != "distortion":
-        groups.append(_run_probing(settings, deployment, topology, secret, health, stop))
+        groups.append(_run_probing(settings, history, allow_list, health, stop))
     if settings.role != "probing" and settings.model:
-        # Beside the probing agents, a slow model must not make the process look unwell.
-        own_health = health if settings.role == "distortion" else Health()
-        groups.append(_run_one_shot(settings, topology, secret, own_health, stop))
+        # Beside the probing agents, a rebalance of this group does not make the process unready.
+        own_health = health if settings.role == "distortion" else Health(beside=health)
+        groups.append(_run_one_shot(settings, history, own_health, stop))
     try:
         await asyncio.gather(*groups)
     except Exception as error:
@@ -57,35 +55,37 @@ async def serve(settings: Settings) -> None:
 
 
 async def _run_probing(
-    settings: Settings,
-    deployment: Deployment,
-    topology: Topology,
-    secret: bytes,
-    health: Health,
-    stop: asyncio.Event,
+    settings: Settings, history: History, allow_list: AllowList, health: Health, stop: asyncio.Event
 ) -> None:
+    metrics.SHARED.labels(hashing.digest(shared_settings.of(settings), size=4).hex()).set(1)
     with (
-        closing(startup.claim_folder(settings, deployment)) as folder,
-        closing(DecoderProcess(settings, secret)) as decoder,
+        closing(DecoderProcess(settings, history.secret)) as decoder,
+        closing(startup.claim_folder(settings, history)) as folder,
     ):
         log.info(
             "Profile %s, window %s, state in %s.", settings.profile, settings.window, folder.path
         )
+        unusable = await provision.unusable_topics(settings)
         await asyncio.to_thread(warm_up, settings.rules)
         await asyncio.to_thread(decoder.wait_until_ready)
-        worker = Worker(settings.name, settings, topology, Formatter(settings, secret), health)
+        worker = Worker(settings.name, settings, history, health, unusable)
+        buckets, campaigns = (
+            Tables(stream, folder.private(name), history, settings.rules, allow_list)
+            for stream, name in ((Stream.POSTINGS, "buckets"), (Stream.MATCHES, "campaigns"))
+        )
         fingerprint.attach(worker, decoder)
-        cluster.attach(worker, folder.private("buckets"))
-        campaign.attach(worker, folder.private("campaigns"))
+        cluster.attach(worker, buckets)
+        campaign.attach(worker, campaigns, allow_list)
+        if worker.topics.dismissals not in unusable:
+            dismissals.attach(worker)
         await worker.run(stop)
 
 
 async def _run_one_shot(
-    settings: Settings, topology: Topology, secret: bytes, health: Health, stop: asyncio.Event
+    settings: Settings, history: History, health: Health, stop: asyncio.Event
 ) -> None:
-    with closing(DecoderProcess(settings, secret, one_shot=True)) as decoder:
+    with closing(DecoderProcess(settings, history.secret, one_shot=True)) as decoder:
         await asyncio.to_thread(decoder.wait_until_ready)
-        group, formatter = f"{settings.name}.distortion", Formatter(settings, secret)
-        worker = Worker(group, settings, topology, formatter, health, oneshot.BATCH_RECORDS)
+        worker = Worker(f"{settings.name}.distortion", settings, history, health)
         oneshot.attach(worker, decoder)
         await worker.run(stop)

@@ -1,0 +1,74 @@
+"""Opens a folder of state, and first migrates it if an earlier release wrote it."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from dejavox.errors import DejavoxError
+from dejavox.ingest.files import now_ms
+from dejavox.rules import Rules
+from dejavox.settings import Settings
+from dejavox.state.deployment import Deployment, History, UnreadableFacts
+from dejavox.state.folder import StateFolder
+from dejavox.state.rocks import RocksStore
+from dejavox.state.table import Table
+from dejavox_schemas.internal import FORMAT
+
+_START_AFRESH = "delete that folder or name another with --state"
+
+
+class State(NamedTuple):
+    table: Table
+    secret: bytes
+
+
+@contextmanager
+def open_state(settings: Settings) -> Iterator[State]:
+    """An embedded run's `state` folder."""
+    assert settings.state
+    with closing(StateFolder(Path(settings.state))) as folder:
+        history = _facts(folder, settings).unlock(settings, settings.state, _START_AFRESH)
+        migrate(folder, {folder.private("rows"): 0}, history, settings.rules)
+        with closing(RocksStore(folder.private("rows"))) as store:
+            yield State(Table(store, settings.rules.keep_ms, history.seal), history.secret)
+
+
+def migrate(
+    folder: StateFolder, databases: Mapping[Path, int], history: History, rules: Rules
+) -> None:
+    """Each database is given with its partition. A crash at any step loses nothing.
+
+    The new databases are written beside the old, and the facts then say which of the two counts.
+    """
+    facts = folder.read_facts()
+    if facts and facts.format < FORMAT:
+        from dejavox.runtime import format_1  # It loads the stages, which `scan` does later.
+
+        for path, number in databases.items():
+            shutil.rmtree(new := path.with_suffix(".new"), ignore_errors=True)
+            new.mkdir(mode=0o700)
+            format_1.copy_database(path, new, number, history, rules, now_ms())
+        folder.write_facts(replace(facts, format=FORMAT))
+    for new in [*folder.path.glob("*.new"), *folder.path.glob("*/*.new")]:
+        shutil.rmtree(new.with_suffix(""), ignore_errors=True)
+        new.rename(new.with_suffix(""))
+
+
+def _facts(folder: StateFolder, settings: Settings) -> Deployment:
+    advice = f"Restore that file from a backup or, to begin a fresh history, {_START_AFRESH}."
+    try:
+        facts = folder.read_facts()
+    except UnreadableFacts as error:
+        raise DejavoxError(f"{error} {advice}") from None
+    if facts is None:
+        if any(folder.path.glob("rows/*")):
+            raise DejavoxError(
+                f"{folder.facts_file} is missing, and the stored rows cannot be opened without it. "
+                f"{advice}"
+            )
+        folder.write_facts(facts := Deployment.new(settings))
+    return facts

@@ -1,0 +1,150 @@
+"""How outputs travel on Kafka: messages in sealed parcels, and the rest as users read them."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from dejavox.alerts import Formatter
+from dejavox.alerts.terms import json_line
+from dejavox.runtime import format_1
+from dejavox.runtime.partition import Clock, Partition
+from dejavox.runtime.topology import Partitioning, Place, Stream
+from dejavox.stages import hashing
+from dejavox.stages.outputs import Output
+from dejavox.state.deployment import History
+from dejavox.state.seal import NotAuthentic
+from dejavox_schemas.finding import Finding
+from dejavox_schemas.internal import Match, Message, OneShotResult, Parcel, Receipt, Tick, Ticket
+from dejavox_schemas.public import DeadLetter, Verdict
+
+_RECORD_BYTES = 512 * 2**10
+_RECEIPTS = Place(Stream.RECEIPTS, 0)
+_parcel_decoder = msgspec.msgpack.Decoder(Parcel)
+
+
+class Outgoing(NamedTuple):
+    """One serialised record. With no partition, the producer chooses one by the key."""
+
+    stream: Stream
+    value: bytes
+    partition: int | None = None
+    key: bytes | None = None
+
+
+class Wire:
+    def __init__(self, history: History, formatter: Formatter, clock: Clock) -> None:
+        facts = history.facts
+        self._history, self._formatter, self._clock = history, formatter, clock
+        self._partitioning = Partitioning(facts.partitions, facts.campaign_partitions)
+
+    def process(
+        self, stream: Stream, parcels: Iterable[tuple[Partition, Parcel]]
+    ) -> tuple[list[Output], list[Outgoing]]:
+        """Give each parcel to its partition. Returns all the outputs, and the records to send."""
+        every, unticketed, records = list[Output](), list[Output](), list[Outgoing]()
+        want_a_tick = set()
+        for partition, parcel in parcels:
+            ticket = parcel.ticket
+            request = ticket.request if ticket else None
+            outputs = partition.process(stream, parcel.messages, parcel.sent_ms, request)
+            every += outputs
+            if outputs and isinstance(outputs[-1], Tick):
+                want_a_tick.add(partition.number)
+            if ticket:
+                sent, steps = self.serialise_for(ticket, outputs)
+                verdict = _verdict(partition, parcel.messages, ticket)
+                receipt = msgspec.msgpack.encode(
+                    Receipt(ticket, steps, verdict, partition.is_partial)
+                )
+                records += [*sent, self._sealed(_RECEIPTS, receipt)]
+            else:
+                unticketed += outputs
+        ticks = [self.tick(Place(stream, number)) for number in want_a_tick]
+        return every, records + self.serialise(unticketed) + ticks
+
+    def serialise(self, outputs: Iterable[Output]) -> list[Outgoing]:
+        """The records that carry some outputs. Messages for one partition share a record."""
+        return self._serialise(outputs, itertools.repeat(None))
+
+    def serialise_for(
+        self, ticket: Ticket, outputs: Iterable[Output]
+    ) -> tuple[list[Outgoing], list[int]]:
+        """The same, with a ticket on each parcel. Also returns the steps of those tickets."""
+        steps: list[int] = []
+
+        def tickets() -> Iterator[Ticket]:
+            while True:
+                steps.append(hashing.number(ticket.step, len(steps)))
+                yield Ticket(ticket.request, ticket.query_hash, steps[-1])
+
+        return self._serialise(outputs, tickets()), steps
+
+    def tick(self, place: Place, tick: Tick | None = None) -> Outgoing:
+        return self._sealed(place, msgspec.msgpack.encode(Parcel([tick or Tick()], self._clock())))
+
+    def open(self, place: Place, offset: int, value: bytes, timestamp: int) -> Parcel:
+        """Raises `NotAuthentic`."""
+        if self._history.facts.is_format_1(place.stream, place.partition, offset):
+            return Parcel(format_1.messages(value), timestamp)
+        return _parcel_decoder.decode(self._history.seal.open(value, _context(place)))
+
+    def open_receipt(self, value: bytes) -> Receipt | None:
+        try:
+            opened = self._history.seal.open(value, _context(_RECEIPTS))
+        except NotAuthentic:
+            return None
+        return msgspec.msgpack.decode(opened, type=Receipt)
+
+    def _serialise(
+        self, outputs: Iterable[Output], tickets: Iterator[Ticket | None]
+    ) -> list[Outgoing]:
+        records = []
+        messages: defaultdict[Place, list[Output]] = defaultdict(list)
+        for output in outputs:
+            match output:
+                case Finding():
+                    alert = self._formatter(output)
+                    records.append(Outgoing(Stream.ALERTS, alert, key=output.uid.encode()))
+                case Verdict():
+                    verdict, key = self._formatter.verdict(output), (output.campaign or "").encode()
+                    records.append(Outgoing(Stream.FLAGGED, verdict, key=key))
+                case DeadLetter():
+                    records.append(Outgoing(Stream.DEAD_LETTERS, json_line(output)))
+                case _:
+                    for place in self._partitioning.places_of(output):
+                        messages[place].append(output)
+        for place, together in messages.items():
+            for packed in _pack(together):
+                parcel = msgspec.msgpack.encode((msgspec.Raw(packed), self._clock(), next(tickets)))
+                records.append(self._sealed(place, parcel))
+        return records
+
+    def _sealed(self, place: Place, data: bytes) -> Outgoing:
+        return Outgoing(
+            place.stream, self._history.seal.seal(data, _context(place)), place.partition
+        )
+
+
+def _context(place: Place) -> bytes:
+    return f"{place.stream} {place.partition}".encode()
+
+
+def _pack(messages: Sequence[Output]) -> Iterator[bytes]:
+    packed = msgspec.msgpack.encode(messages)
+    if len(packed) <= _RECORD_BYTES or len(messages) == 1:
+        yield packed
+    else:
+        yield from _pack(messages[: len(messages) // 2])
+        yield from _pack(messages[len(messages) // 2 :])
+
+
+def _verdict(partition: Partition, messages: list[Message], ticket: Ticket) -> Verdict | None:
+    """On the ticket's query, if these messages have brought it to the campaign stage."""
+    for message in messages:
+        match message:
+            case Match(new=query) | OneShotResult(query) if query.query_hash == ticket.query_hash:
+                return partition.campaigns.verdict_for(query)
+    return None

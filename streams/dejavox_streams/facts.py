@@ -1,0 +1,164 @@
+"""The deployment topic: the facts that every worker must agree with before it joins the group.
+
+Workers that start together each offer their facts, and the first record wins. A migration, or a
+change of shared settings, then adds a record with the same history.
+"""
+
+import asyncio
+import logging
+
+from aiokafka import TopicPartition
+from msgspec.structs import replace
+
+from dejavox.errors import DejavoxError
+from dejavox.runtime.topology import Stream
+from dejavox.settings import Settings
+from dejavox.state.deployment import Deployment, History
+from dejavox_schemas.internal import FORMAT
+from dejavox_streams import connection, provision, shared_settings
+from dejavox_streams.topics import Topics
+
+log = logging.getLogger("dejavox")
+
+# A worker that was killed stays in the group for up to 8 s.
+_LEAVING_S = 10
+
+
+class OldWorkersRunning(DejavoxError):
+    """The earlier release is still writing format 1."""
+
+
+async def join(settings: Settings) -> History:
+    """Make the topics and the facts ready for this worker. Nothing changes on a mismatch."""
+    offers = await _read_offers(settings)
+    if not offers:
+        Deployment.new(settings)  # This refuses a short secret before any topic is made.
+        plan, topics = await provision.create_topics(settings, None), Topics(settings)
+        sizes = {topic.name: topic.partitions for topic in plan}
+        facts = Deployment.new(settings, sizes[topics.postings], sizes[topics.matches])
+        await _write(settings, replace(facts, shared=shared_settings.of(settings)))
+        offers = await _read_offers(settings)
+    history = _unlock(offers, settings)
+    facts = history.facts
+    if facts.format < FORMAT:
+        await _migrate(settings, history)
+    elif differing := shared_settings.differences(settings, facts.shared):
+        await _adopt(settings, facts, differing)
+    else:
+        await provision.create_topics(_with_window(settings, facts), facts)
+        return history
+    return await join(settings)
+
+
+async def read(settings: Settings) -> Deployment | None:
+    """The latest facts. Without the secret, there is no telling who wrote them."""
+    offers = await _read_offers(settings)
+    return offers[-1] if offers else None
+
+
+async def unlock(settings: Settings) -> History:
+    """The history of a deployment that a worker of this release has started."""
+    offers = await _read_offers(settings)
+    if not offers:
+        raise DejavoxError(
+            f"There is no deployment called {settings.name}. Check --name, or start a worker."
+        )
+    return _unlock(offers, settings)
+
+
+async def change(settings: Settings) -> list[str]:
+    """Record these shared settings, and set retention by this window. Returns what changed."""
+    facts = await read(settings)
+    await provision.create_topics(settings, facts, may_shorten=True)
+    if facts is None or facts.format < FORMAT:
+        return []
+    shared = shared_settings.of(settings)
+    await _write(settings, replace(facts, shared=shared))
+    changed = (name for name in shared if facts.shared.get(name) != shared[name])
+    return [f"{name} was {facts.shared.get(name)}, and is now {shared[name]}" for name in changed]
+
+
+def require_agreement(settings: Settings, facts: Deployment, *, only: str | None = None) -> None:
+    differing = shared_settings.differences(settings, facts.shared)
+    if clauses := [clause for name, clause in differing.items() if only in (None, name)]:
+        raise DejavoxError(
+            f"These settings are not the ones that the deployment {settings.name} runs with: "
+            f"{'; '.join(clauses)}. Correct them or, to change them for every worker, run "
+            f"`dejavox topics change` with the new settings and then restart the workers."
+        )
+
+
+async def _adopt(settings: Settings, facts: Deployment, differing: dict[str, str]) -> None:
+    """With no other worker running, a restart may change any shared setting but the window."""
+    require_agreement(settings, facts, only="window")
+    if settings.role == "distortion" or await _workers_after_a_while(settings):
+        require_agreement(settings, facts)
+    log.warning("The deployment takes this worker's settings: %s.", "; ".join(differing.values()))
+    await _write(settings, replace(facts, shared=shared_settings.of(settings)))
+
+
+async def _migrate(settings: Settings, history: History) -> None:
+    """Record where format 1 ends in each topic. Its records are converted as they are read."""
+    topics = Topics(settings)
+    for group in topics.groups if settings.model else topics.groups[:1]:
+        if count := await provision.count_workers(settings, group):
+            raise OldWorkersRunning(
+                f"{count} workers of the earlier release are still in the group {group}. They "
+                f"cannot share state with this one, which starts once all of them have stopped"
+            )
+    if settings.role == "distortion":
+        raise OldWorkersRunning("A worker that has the probing role must upgrade the state first")
+    await provision.create_topics(settings, history.facts)
+    names: dict[str, str] = {}
+    for stream in (Stream.POSTINGS, Stream.MATCHES):
+        names |= {
+            topics.of(stream): f"{stream}",
+            topics.changelog_of(stream): f"{stream} changelog",
+        }
+    async with connection.reader(settings, *names) as consumer:
+        ends = sorted((await consumer.end_offsets(list(consumer.assignment()))).items())
+    by_name = {name: [end for tp, end in ends if tp.topic == t] for t, name in names.items()}
+    facts = replace(
+        history.facts, format=FORMAT, format_1_ends=by_name, shared=shared_settings.of(settings)
+    )
+    await _write(settings, history.proved(facts))
+    log.info("The deployment's state now has format %d.", FORMAT)
+
+
+def _unlock(offers: list[Deployment], settings: Settings) -> History:
+    """Only the first migration counts, and only if it was made with the secret."""
+    where = f"the topic {Topics(settings).deployment}"
+    history = offers[0].unlock(settings, where, provision.START_AFRESH)
+    facts = offers[0]
+    if facts.format < FORMAT:
+        facts = next(filter(history.is_proved, offers), facts)
+    return history._replace(facts=replace(facts, shared=offers[-1].shared))
+
+
+def _with_window(settings: Settings, facts: Deployment) -> Settings:
+    """A worker that has only the distortion role need not know the window."""
+    return replace(settings, window=facts.shared.get("window", settings.window))
+
+
+async def _workers_after_a_while(settings: Settings) -> int:
+    for _ in range(_LEAVING_S):
+        if not await provision.count_workers(settings, settings.name):
+            break
+        await asyncio.sleep(1)
+    return await provision.count_workers(settings, settings.name)
+
+
+async def _read_offers(settings: Settings) -> list[Deployment]:
+    name = Topics(settings).deployment
+    async with connection.admin(settings) as admin:
+        if name not in await connection.partition_counts(admin):
+            return []
+    async with connection.reader(settings, name) as consumer:
+        records = [r async for r in connection.until_end(consumer, TopicPartition(name, 0))]
+    offers = [Deployment.parse(record.value or b"", f"The topic {name}") for record in records]
+    return [facts for facts in offers if facts.history == offers[0].history]
+
+
+async def _write(settings: Settings, facts: Deployment) -> None:
+    async with connection.producer(settings) as producer:
+        await producer.send_and_wait(Topics(settings).deployment, facts.to_json(), partition=0)

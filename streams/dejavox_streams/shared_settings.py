@@ -1,0 +1,41 @@
+"""The settings that may change, but only for all of a deployment's workers at once."""
+
+import msgspec
+
+from dejavox.settings import Settings
+from dejavox.stages import hashing
+from dejavox.state.deployment import Shared
+
+_MAPPING = (
+    *("envelope", "fields", "filter", "decisions", "results"),
+    *("encoding", "sample_rate", "channels"),
+)
+_PLAIN = ("topic", "match_score", "close_score", "paper_distance", "format", "pseudonymise")
+
+
+def of(settings: Settings) -> Shared:
+    """A filter may hold accounts, so only a hash of the mapping is recorded."""
+    mapping = msgspec.json.encode([getattr(settings, n) for n in _MAPPING], order="deterministic")
+    shared: Shared = {"window": in_words(settings.rules.window_ms)}
+    shared |= {name: getattr(settings, name) for name in _PLAIN}
+    return shared | {"the record mapping": hashing.digest(mapping, size=4).hex()}
+
+
+def differences(settings: Settings, recorded: Shared) -> dict[str, str]:
+    """For each setting that differs, a clause that says how."""
+    # The one-shot check stores nothing and makes no alert, so it need only read the same queries.
+    names = ("topic", "the record mapping") if settings.role == "distortion" else recorded
+    return {
+        name: f"{name} is {value} here and {recorded[name]} there"
+        for name, value in of(settings).items()
+        if name in names and recorded.get(name, value) != value
+    }
+
+
+def in_words(duration_ms: int) -> str:
+    unit, size = next(
+        (unit, size)
+        for unit, size in (("h", 3_600_000), ("m", 60_000), ("s", 1_000))
+        if duration_ms % size == 0 or unit == "s"
+    )
+    return f"{duration_ms / size:.12g}{unit}"
