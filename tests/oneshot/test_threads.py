@@ -47,19 +47,21 @@ def pool(model="any", jobs=None):
 
 
 def records(count, size=1):
-    return [Record(bytes(size), Position("file", 0, n), 0) for n in range(count)]
+    value = bytes(size)
+    return [Record(value, Position("file", 0, n), 0) for n in range(count)]
 
 
 @pytest.mark.parametrize(
     ("count", "size", "jobs", "expected"),
     [
         (0, 1, None, [None]),
-        (32, 1, None, [None]),
-        (33, 1, None, [8, 8]),
-        (3, 2**21, None, [5, 5, 5]),
-        (1_000, 1, None, [2] * 8),
-        (1_000, 1, 1, [None]),
-        (1_000, 1, 20, [1] * 20),
+        (182, 128_000, None, [None]),
+        (23 * 32, 1, None, [None]),
+        (24 * 32, 1, None, [8, 8]),
+        (36, 2**21, None, [5, 5, 5]),
+        (4_000, 1, None, [2] * 8),
+        (4_000, 1, 1, [None]),
+        (8_000, 1, 20, [1] * 20),
     ],
 )
 def test_children_start_together_and_share_the_cores(

@@ -20,7 +20,10 @@ _MOST_CHILDREN = 8
 # A child takes a second to start, so another is added only after this much input.
 _BYTES_PER_CHILD = 16 * 2**20
 _BUSY_WAIT_S, _IDLE_WAIT_S = 0.002, 0.25
-# Files fill a batch for every child well within this time. A quiet pipe is waited for no longer.
+# Loading a model takes seconds. With Resemblyzer, two children only draw level with one child on
+# two threads at about six batches each, so a child with a model needs twice that many in sight.
+_BATCHES_PER_MODEL = 12
+# Files are read that far ahead well within this time. A quiet pipe is waited for no longer.
 _SIZING_WAIT_S = 0.25
 
 
@@ -43,7 +46,8 @@ class DecoderPool:
 
         While there is no input, `on_idle` is called a few times a second.
         """
-        waiting = _ReadAhead(records, batches=1 if self._children else self._jobs)
+        ahead = 1 if self._children else self._jobs * _BATCHES_PER_MODEL
+        waiting = _ReadAhead(records, batches=ahead)
         if not self._children:
             self._start_with_model(waiting)
         running: deque[Future[list[Fingerprint]]] = deque()
@@ -73,7 +77,7 @@ class DecoderPool:
         self._idle.put(self._children[-1])
 
     def _start_with_model(self, waiting: "_ReadAhead") -> None:
-        """Starts a child for each batch in sight, and divides the cores among the children.
+        """Starts as many children as the input in sight is worth, and divides the cores.
 
         They start together because a model takes seconds to load, and a child that came late would
         hold up its first batch, and all output behind it, for that long.
@@ -81,7 +85,7 @@ class DecoderPool:
         from dejavox.oneshot.threads import child_threads
 
         batches, ended = waiting.look_ahead(_SIZING_WAIT_S)
-        children = max(batches, 1)
+        children = max(batches // _BATCHES_PER_MODEL, 1)
         if ended:
             self._jobs = children
         if self._jobs > 1:
