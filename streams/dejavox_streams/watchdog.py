@@ -1,6 +1,7 @@
 """Keeps a worker's health and lag up to date, and ends a worker that has got stuck."""
 
 import logging
+import time
 from collections import Counter
 
 from dejavox_streams import metrics
@@ -13,12 +14,15 @@ log = logging.getLogger("dejavox")
 
 # Two of the longest intervals between ticks.
 _WARN_AFTER_S = 20
+# A broker that has just started may leave a topic out of one answer about its metadata.
+_MISSING_AFTER_S = 12
 
 
 class Watchdog:
     def __init__(self, health: Health, inputs: Inputs, consumer: Consumer, queries: str) -> None:
         self._health, self._inputs, self._consumer = health, inputs, consumer
         self._queries, self._has_warned = queries, False
+        self._saw_queries_at = time.monotonic()
         inputs.on_finished.append(health.progressed)
 
     def check(self, *, has_state: bool) -> None:
@@ -30,6 +34,8 @@ class Watchdog:
         if self._inputs.is_open:
             self._measure_lag(has_state=has_state)
             self._look_for_queries_topic()
+        elif not health.queries_topic_is_missing:
+            self._saw_queries_at = time.monotonic()
         # Ticks keep a worker with state moving. One with none may simply be idle. And a rebalance
         # waits for a stage that has work in hand, whose own health is watched apart.
         is_busy = any(waiting.in_hand for waiting in self._inputs.topics.values())
@@ -53,7 +59,9 @@ class Watchdog:
             metrics.RECOVERING.set(sum(queue.is_held or queue.is_previewed for queue in every))
 
     def _look_for_queries_topic(self) -> None:
-        is_missing = not self._consumer.topic_partitions(self._queries)
+        if self._consumer.knows_of(self._queries):
+            self._saw_queries_at = time.monotonic()
+        is_missing = time.monotonic() - self._saw_queries_at > _MISSING_AFTER_S
         if is_missing != self._health.queries_topic_is_missing:
             self._health.queries_topic_is_missing = is_missing
             if is_missing:

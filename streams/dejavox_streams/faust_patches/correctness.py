@@ -231,6 +231,10 @@ class Consumer(speed.BatchingConsumer):
         else:
             self._committed |= changed
 
+    def knows_of(self, topic: str) -> bool:
+        """As of the last metadata, which is asked for every few seconds."""
+        return bool(self._thread._ensure_consumer().partitions_for_topic(topic))
+
     def end_of(self, tp: TP) -> int:
         """As of the last fetch."""
         try:
