@@ -8,7 +8,7 @@ its *anchor*. Padding or added speech does not move an anchor, so disguised copi
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,8 +38,7 @@ _REACH_BLOCKS = 23
 _WEAKEST = 0.7
 
 
-@dataclass(frozen=True)
-class Anchor:
+class Anchor(NamedTuple):
     family: int
     symbols: bytes
     frame: int
@@ -68,8 +67,17 @@ def anchors(energies: Frames, level: float, matrices: NDArray[np.float32]) -> li
 
 def _pattern(energies: Frames) -> Frames:
     halved = energies[:, ::2] + energies[:, 1::2]
-    z = harmonics.pattern(halved, bands=_ENVELOPE_BANDS, frames=_TREND_FRAMES)
-    z /= np.sqrt(np.sqrt(np.einsum("tb,tb->t", z, z)) + 1)[:, None]
+    return _compressed(harmonics.pattern(halved, bands=_ENVELOPE_BANDS, frames=_TREND_FRAMES))
+
+
+@compiled
+def _compressed(z: Frames) -> Frames:
+    """Each frame is scaled down by the root of its size, so that no few frames decide a key."""
+    for frame in z:
+        power = np.float32(0)
+        for level in frame:
+            power += level * level
+        frame /= np.sqrt(np.sqrt(power) + np.float32(1))
     return z
 
 
@@ -77,18 +85,19 @@ def _pick(
     blocks: NDArray[np.float32], sizes: tuple[int, ...], first_family: int
 ) -> Iterator[Anchor]:
     symbols, peaks, rms = _symbols(blocks, _POOL)
-    peaks /= (rms + 0.3 * rms.max() + 1e-9)[:, None]
     first = 0
     for family, size in enumerate(sizes, first_family):
-        own = slice(first, first + size)
+        for block in _strongest(peaks, rms, first, size):
+            yield Anchor(family, symbols[block, first : first + size].tobytes(), block * _BLOCK)
         first += size
-        for block in _strongest(peaks[:, own].sum(axis=1)):
-            yield Anchor(family, symbols[block, own].tobytes(), block * _BLOCK)
 
 
 @compiled
-def _strongest(strength: NDArray[np.float32]) -> list[int]:
-    """The blocks at which a key's symbols, together, win most clearly."""
+def _strongest(
+    peaks: NDArray[np.float32], rms: NDArray[np.float32], first: int, size: int
+) -> list[int]:
+    """The blocks at which that many symbols, from the `first` on, together win most clearly."""
+    strength = peaks[:, first : first + size].sum(axis=1) / (rms + 0.3 * rms.max() + 1e-9)
     weakest, found, last = _WEAKEST * strength.max(), [], -_REACH_BLOCKS - 1
     for block in range(len(strength)):
         if block - last > _REACH_BLOCKS and strength[block] >= weakest:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from dejavox.audio import RATE, Samples
 from dejavox.features.compiled import compiled
+from dejavox.features.narrowband import Narrowband, narrowband
 
 Frames = NDArray[np.float32]
 """Shape (frames, bands)."""
@@ -20,31 +21,39 @@ PAPER_BANDS = 32
 TELEPHONE_BANDS = 64
 
 # Frames transformed at once: the work stays in the CPU's cache however long the clip is.
-_BLOCK = 32
+_BLOCK = 48
 _OVERHANG_FRAMES = WINDOW // 2 // HOP
 _HANN = np.hanning(WINDOW + 1)[:-1].astype(np.float32)
+_NARROWBAND_HANN = _HANN[::2].copy()
 
 
 def fbank(samples: Samples) -> Frames:
+    return telephone_fbank(narrowband(samples))
+
+
+def telephone_fbank(samples: Narrowband) -> Frames:
     """Linear energy in 64 bands from 120 to 3,600 Hz, where telephone and wideband copies agree.
 
     Frames are 128 ms long and 32 ms apart. The first two and the last two overhang the clip.
     """
-    return _energies(samples, *_filters(120, 3600, TELEPHONE_BANDS))
+    return _energies(samples, _NARROWBAND_HANN, *_filters(120, 3600, TELEPHONE_BANDS))
 
 
 def paper_fbank(samples: Samples) -> Frames:
     """The paper's: natural logs of 32 bands up to 8 kHz, for whole frames only."""
-    energies = _energies(samples, *_filters(0, RATE / 2, PAPER_BANDS))
+    energies = _energies(samples, _HANN, *_filters(0, RATE / 2, PAPER_BANDS))
     logs: Frames = np.log(energies[_OVERHANG_FRAMES:-_OVERHANG_FRAMES] + np.float32(1e-10))
     return logs
 
 
-def _energies(samples: Samples, weights: Frames, spans: NDArray[np.intp]) -> Frames:
-    energies = np.empty((len(samples) // HOP + 1, len(weights)), np.float32)
+def _energies(
+    samples: Samples, window: Samples, weights: Frames, spans: NDArray[np.intp]
+) -> Frames:
+    hop = len(window) * HOP // WINDOW
+    energies = np.empty((len(samples) // hop + 1, len(weights)), np.float32)
     for start in range(0, len(energies), _BLOCK):
         block = energies[start : start + _BLOCK]
-        frames = windowed(samples, _HANN, HOP, start, len(block))
+        frames = windowed(samples, window, hop, start, len(block))
         _filter(scipy.fft.rfft(frames, overwrite_x=True).view(np.float32), weights, spans, block)
     return energies
 

@@ -70,8 +70,13 @@ def _ripple_db(energies: Frames) -> NDArray[np.float32]:
     """For each frame, how far its bands stand from their neighbours. Harmonics make that large."""
     low = energies[:, :_VOICING_BANDS]
     levels = np.log10(low + (np.float32(1e-5) * low.max(axis=1, keepdims=True) + np.float32(1e-10)))
-    ripple = np.abs(levels - _moving_average(levels.T.copy(), 7).T).mean(axis=1)
-    return 10 * _moving_average(ripple[:, None], 3)[:, 0]
+    return _ripple_of(levels)
+
+
+@compiled
+def _ripple_of(logs: Frames) -> NDArray[np.float32]:
+    ripple = np.abs(_less_envelope(logs, 7)).sum(axis=1) * np.float32(10 / logs.shape[1])
+    return _moving_average(ripple.reshape(-1, 1), 3)[:, 0]
 
 
 @compiled
@@ -92,10 +97,23 @@ def pattern(energies: Frames, *, bands: int, frames: int) -> Frames:
 
     The first average takes away gain and the spectral envelope, and the second whatever is steady.
     """
-    levels = np.log10(energies) * np.float32(10)
-    levels -= _moving_average(levels.T.copy(), bands).T
+    return _detrended(np.log10(energies), bands, frames)
+
+
+@compiled
+def _detrended(logs: Frames, bands: int, frames: int) -> Frames:
+    levels = np.float32(10) * _less_envelope(logs, bands)
     levels -= _moving_average(levels, frames)
     return levels
+
+
+@compiled
+def _less_envelope(levels: Frames, bands: int) -> Frames:
+    averages, less = _moving_average(levels.T.copy(), bands), np.empty_like(levels)
+    for t in range(len(levels)):
+        for k in range(levels.shape[1]):
+            less[t, k] = levels[t, k] - averages[k, t]
+    return less
 
 
 @compiled

@@ -6,18 +6,18 @@ import numpy as np
 import scipy.fft
 from numpy.typing import NDArray
 
-from dejavox.audio import RATE, Samples
 from dejavox.features.compiled import compiled
 from dejavox.features.fbank import windowed
+from dejavox.features.narrowband import RATE, Narrowband
 
-WINDOW = 512
-HOP = 256
+WINDOW = 256
+HOP = 128
 BIN_HZ = RATE / WINDOW
 HANN = np.hanning(WINDOW + 1)[:-1].astype(np.float32)
 
 _TELEPHONE_BINS = 116
 # Frames transformed at once: the work stays in the CPU's cache however long the clip is.
-_BLOCK = 128
+_BLOCK = 192
 # A bin's steady noise is the power that it stays under for this share of the time.
 _NOISE_QUANTILE = 0.15
 # That is measured on every fourth frame, which is as good and four times as quick.
@@ -34,7 +34,7 @@ class ShortSpectra(NamedTuple):
     """Each bin's steady power."""
 
 
-def short_stft(samples: Samples) -> ShortSpectra:
+def short_stft(samples: Narrowband) -> ShortSpectra:
     bins = np.empty((len(samples) // HOP + 3, _TELEPHONE_BINS), np.complex64)
     for start in range(0, len(bins), _BLOCK):
         block = bins[start : start + _BLOCK]

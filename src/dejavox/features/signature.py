@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dejavox.features import harmonics
+from dejavox.features.compiled import compiled
 from dejavox.features.fbank import Frames
 
 Signature: TypeAlias = bytes
@@ -29,10 +30,22 @@ _MARKED_DB = 0.2
 def signature(energies: Frames) -> Signature:
     """From 64 bands of energies that have had their floor added."""
     pattern = harmonics.pattern(energies, bands=_ENVELOPE_BANDS, frames=_TREND_FRAMES)
-    groups = np.ascontiguousarray(pattern.reshape(-1, 16, 4).transpose(0, 2, 1))
-    marked = np.abs(groups).sum(axis=1, keepdims=True) > 4 * _MARKED_DB
-    bits = np.concatenate([(groups > 0) & marked, marked], axis=1)
-    return np.packbits(bits, bitorder="little").tobytes()
+    return _pack(pattern).tobytes()
+
+
+@compiled
+def _pack(pattern: Frames) -> SignatureWords:
+    packed = np.zeros((len(pattern), 5), np.uint16)
+    for t, bands in enumerate(pattern):
+        for group in range(16):
+            size = np.float32(0)
+            for r in range(4):
+                size += abs(bands[4 * group + r])
+            is_marked = size > 4 * _MARKED_DB
+            packed[t, 4] |= is_marked << group
+            for r in range(4):
+                packed[t, r] |= (is_marked & (bands[4 * group + r] > 0)) << group
+    return packed
 
 
 def words(packed: Signature) -> SignatureWords:

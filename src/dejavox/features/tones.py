@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dejavox import thresholds
-from dejavox.audio import Samples
 from dejavox.features import short_stft
 from dejavox.features.compiled import compiled
+from dejavox.features.narrowband import Narrowband
 from dejavox.features.short_stft import ShortSpectra
 
 _LOWEST_BIN = 3
@@ -27,7 +27,7 @@ _STEADY_REACH = 3
 _EDGE_FRAMES = 2
 
 
-def without_tones(samples: Samples, spectra: ShortSpectra) -> Samples | None:
+def without_tones(samples: Narrowband, spectra: ShortSpectra) -> Narrowband | None:
     """The samples with every tone faded to silence, or None if there is no tone.
 
     A tone that lasts the whole clip is left alone. It is steady noise, and speech lies under it.
@@ -38,7 +38,8 @@ def without_tones(samples: Samples, spectra: ShortSpectra) -> Samples | None:
     if not is_tone.any():
         return None
     centres = np.arange(len(is_tone)) * short_stft.HOP
-    return samples * np.interp(np.arange(len(samples)), centres, ~is_tone).astype(np.float32)
+    gains = np.interp(np.arange(len(samples)), centres, ~is_tone).astype(np.float32)
+    return Narrowband(samples * gains)
 
 
 @compiled
