@@ -16,7 +16,7 @@ _SLICE_RECORDS = 8
 
 def attach(worker: Worker, decoder: DecoderProcess) -> None:
     # Operators know this stage by the name of its role.
-    queries = worker.input(worker.topics.queries, "distortion", limits.MAX_MODEL_SECONDS)
+    queries = worker.input(worker.topics.queries, "distortion", 0.75 * limits.MAX_MODEL_SECONDS)
 
     @worker.app.agent(queries)
     async def one_shot(stream: StreamT[Waiting]) -> None:

@@ -48,8 +48,8 @@ SPEECH_FRAMES = 4
 
 # When one query is a copy of another (stages/cluster/copies.py, matching/).
 
-WAVEFORM_Z = 15
-"""Standard deviations of the sketches' correlation. A person's repeats stay under 13."""
+WAVEFORM_Z = 10
+"""Standard deviations of the sketches' correlation. A person's repeats stay under 8.5."""
 
 ALIKE_SCORE = 20
 """Score. Clips that reach it may be the same words: they count as repeats, and may be copies."""

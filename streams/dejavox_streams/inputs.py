@@ -26,6 +26,8 @@ _RECORD_OVERHEAD_BYTES = 500
 # A slice's records go to the decoding process whole, even if it has time for only the first.
 _SLICE_BYTES = 4 * 2**20
 _SLICE_S = 0.02
+# A partition that has had this much more time than another does not share its slice.
+_AHEAD_S = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,7 +186,8 @@ class Waiting:
             for queue in self.queues.values():
                 queue.used_s = max(queue.used_s - least_s, 0)
         records, size = list[ConsumerRecord](), 0
-        for record in itertools.chain.from_iterable(queue.records for queue in ready):
+        due = (queue.records for queue in ready if queue.used_s < _AHEAD_S)
+        for record in itertools.chain.from_iterable(due):
             if len(records) == most or size > _SLICE_BYTES:
                 break
             records.append(record)

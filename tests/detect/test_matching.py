@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.signal import hilbert
 
 from dejavox.audio import effects
 from dejavox.features import harmonics, signature, sketch
@@ -69,13 +70,17 @@ def test_the_compiled_correlation_is_the_plain_one(shift, polarity):
     x = voice(4)
     new, old = analyse(polarity * np.pad(probes(x, 1)[0], (shift, 0))).clip, analyse(x).clip
     a, b = signs_of(new), signs_of(old)
-    plain = np.abs(np.correlate(a, b, "full")).max() / np.sqrt(min(map(np.count_nonzero, (a, b))))
+    by_lag = np.abs(hilbert(np.correlate(a, b, "full")))
+    by_lag /= np.sqrt(min(map(np.count_nonzero, (a, b))))
+    at = by_lag.argmax()
+    rival = max(by_lag[at - 192 : at - 8].max(), by_lag[at + 8 : at + 192].max())
+    plain = by_lag[at] - 0.6 * min(rival, 14)
     (found,) = waveform.correlate(new, [old], peaks(new.signature, [old.signature]))
     assert 0.9 * plain < found.z < 1.05 * plain
     assert found.z > 25
 
 
-def test_fastdtw_tells_a_change_of_speed_from_a_change_of_rhythm():
+def test_the_timing_check_tells_a_change_of_speed_from_a_change_of_rhythm():
     x = voice(3)
     fifths = np.array_split(x, 5)
     uneven = np.concatenate(

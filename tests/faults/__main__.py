@@ -8,17 +8,19 @@ from collections import Counter
 from pathlib import Path
 
 from tests.faults.suite import FAULTS, Suite
-from tests.support.broker import Broker
+from tests.support.broker import Broker, Cluster
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--faults", type=int, default=51)
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--brokers", type=int, choices=(1, 3), default=1)
 options = parser.parse_args()
 
 with tempfile.TemporaryDirectory() as scratch:
-    broker = Broker(Path(scratch)).start()
+    broker = (Broker if options.brokers == 1 else Cluster)(Path(scratch)).start()
     suite = Suite(broker, Path(scratch), options.seed)
-    faults = [Suite.long_broker_outage, *(FAULTS * options.faults)][: options.faults]
+    each = [*(options.brokers == 3) * 3 * [Suite.kill_a_leader], *FAULTS]
+    faults = [*(each * options.faults)[: options.faults - 1], Suite.long_broker_outage]
     suite.random.shuffle(faults)
     began = time.monotonic()
     try:

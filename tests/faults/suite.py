@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 
 import orjson
+import psutil
 from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
@@ -21,8 +22,10 @@ from tests.faults.traffic import PARTITIONS, Traffic
 from tests.support import wait_for
 from tests.support.alerts import latest
 from tests.support.deployment import DEJAVOX, Deployment, dejavox
+from tests.support.filler import fill_changelog
 
 SECRET = "the fault suite's secret"
+VARIABLES = {"DEJAVOX_SECRET": SECRET, "DEJAVOX_RESULTS": "{}"}
 
 
 class Suite:
@@ -35,7 +38,7 @@ class Suite:
         self.traffic = Traffic(self.deployment, seed)
         self.seconds = defaultdict(list)
         """How long things took, for the long form to report."""
-        self._in_changelog = set()
+        self._in_changelog, self._settled_uids, self.dismissed = set(), [], set()
 
     def begin(self):
         """The first start is on a backlog."""
@@ -70,6 +73,44 @@ class Suite:
         for done in self.deployment.admin.delete_records(cuts).values():
             done.result()
         self.kill_and_delete_rocksdb()
+
+    def kill_and_damage_rocksdb(self):
+        def damage():
+            for path in self.worker.state.glob("*/*/*/MANIFEST-*"):
+                path.write_bytes(self.random.randbytes(200))
+
+        self.kill(then=damage)
+
+    def kill_during_a_preview(self):
+        """The disk is lost, and then the recovery of a long changelog is cut short too."""
+        self.kill(then=self._lengthen_changelog_and_lose_disk)
+        self._pause(0, 1)
+        self.kill()
+
+    def stopped_decoder(self):
+        for child in psutil.Process(self.worker.process.pid).children():
+            if "spawn_main" in " ".join(child.cmdline()):
+                child.send_signal(signal.SIGSTOP)
+        wait_for(lambda: self.worker.get("/healthz")[0] == 503, "ill health")
+        self.worker.ready()
+
+    def dismiss_and_kill(self):
+        """The finding is of an earlier round, so it does not grow and open again."""
+        uid = self._settled_uids.pop()
+        dismissal = orjson.dumps({"uid": uid, "reason": "a drill", "by": "the suite"})
+        self.deployment.producer.produce(f"{self.deployment.name}.dismissals", dismissal)
+        self.dismissed.add(uid)
+        self._pause(0, 1)
+        self.kill_and_delete_rocksdb()
+
+    def kill_a_leader(self):
+        """On three brokers: the leader of one of the deployment's partitions, or of its group."""
+        private = map(self.deployment.private, ("postings", "buckets", "matches", "campaigns"))
+        topic = self.random.choice([*private, "__consumer_offsets"])
+        found = self.deployment.admin.list_topics(topic, timeout=30).topics[topic]
+        self.broker.nodes[found.partitions[0].leader].kill()
+        self._pause(12, 16)
+        self.broker.start()
 
     def kill_while_starting(self):
         self.worker.kill()
@@ -155,6 +196,8 @@ class Suite:
         assert _outcomes(before_closing, count=False) == _outcomes(expected, count=False), (
             "lost alerts"
         )
+        closed = [a for a in latest(before_closing) if a["activity_id"] == 3]
+        assert {alert["finding_info"]["uid"] for alert in closed} == self.dismissed
         flagged = {verdict["id"] for verdict in deployment.read("flagged")}
         assert flagged == {
             e["data"]["id"] for alert in latest(expected) for e in alert["evidences"]
@@ -162,7 +205,8 @@ class Suite:
 
         # With a window of a second every finding closes, and gives its final count.
         self._stop(self.worker)
-        assert dejavox("topics", "change", *deployment.flags, "--window", "1s").returncode == 0
+        changed = dejavox("topics", "change", *deployment.flags, "--window", "1s", **VARIABLES)
+        assert changed.returncode == 0, changed.stderr
         self.worker = self._start(self.worker.state.name, "--window", "1s")
         wait_for(
             lambda: all(a["activity_id"] == 3 for a in latest(deployment.read("alerts"))), "closing"
@@ -181,7 +225,7 @@ class Suite:
     def _undisturbed(self):
         path = self.deployment.folder / "undisturbed.jsonl"
         path.write_bytes(b"\n".join(value for value, _ in self.traffic.sent))
-        scanned = dejavox("scan", path, timeout=900, DEJAVOX_SECRET=SECRET)
+        scanned = dejavox("scan", path, timeout=900, **VARIABLES)
         assert scanned.returncode == 1, scanned.stderr
         return [orjson.loads(line) for line in scanned.stdout.splitlines()]
 
@@ -197,6 +241,12 @@ class Suite:
                 home = homes.Homes(tables[place.partition], place.partition)
                 assert home.has(homes.number_of(posting.key, posting.query))
         self._in_changelog |= names
+        still_open = (a for a in latest(self.deployment.read("alerts")) if a["activity_id"] != 3)
+        self._settled_uids = [alert["finding_info"]["uid"] for alert in still_open]
+
+    def _lengthen_changelog_and_lose_disk(self):
+        shutil.rmtree(self.worker.state)
+        fill_changelog(self.deployment, records=100, queries_each=20, secret=SECRET)
 
     def _restored_buckets(self):
         history = self.deployment.history(SECRET)
@@ -214,7 +264,7 @@ class Suite:
             *flags,
             state=state,
             program=self.program,
-            DEJAVOX_SECRET=SECRET,
+            **VARIABLES,
         )
         return worker.ready() if wait else worker
 
@@ -245,6 +295,10 @@ FAULTS = [
     Suite.kill,
     Suite.kill_and_delete_rocksdb,
     Suite.kill_with_thinned_changelog,
+    Suite.kill_and_damage_rocksdb,
+    Suite.kill_during_a_preview,
+    Suite.stopped_decoder,
+    Suite.dismiss_and_kill,
     Suite.kill_while_starting,
     Suite.three_workers_and_back,
     Suite.rolling_restart,

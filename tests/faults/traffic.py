@@ -3,6 +3,8 @@
 import random
 import threading
 
+import orjson
+
 from tests.support.speech import probes, record, voice
 
 PARTITIONS = 4
@@ -15,7 +17,7 @@ class Traffic:
         self._deployment, self._seed, self._random = deployment, seed, random.Random(seed)
         self._attacks, self._made = [], 0
         self.sent = []
-        """Each record, with its query's id, or None for junk."""
+        """Each record, with its query's id, or None for junk, or "" for a result."""
         self.places = {}
         """The partition and offset of each record, by its index in `sent`."""
 
@@ -53,33 +55,25 @@ class Traffic:
         name, chance = f"q{self._made}", self._random.random()
         speech = voice([self._seed, self._made], 1.5)
         if chance < 0.04:
-            return b"{junk", None
+            return record(b"junk", name, tenant=name), None
         if chance < 0.08 and self.sent:
             return self._random.choice(self.sent[-20:])
         if chance < 0.4:
             return record(speech, name, speaker=f"customer-{self._made % 50}"), name
         if len(self._attacks) < 3:
-            # The last probe of a long attack is accepted, which makes its finding critical.
-            copies = enumerate(probes(speech, self._random.randint(3, 16)))
-            self._attacks.append(
-                [
-                    (
-                        record(
-                            x,
-                            f"{name}-{n}",
-                            speaker=f"{name}-victim-{n % 2}",
-                            time=1e9 + n,
-                            accepted=n == 15,
-                        ),
-                        f"{name}-{n}",
-                    )
-                    for n, x in copies
-                ]
-            )
+            self._attacks.append(list(self._attack(speech, name)))
         attack = self._random.choice(self._attacks)
         if len(attack) == 1:
             self._attacks.remove(attack)
         return attack.pop(0)
+
+    def _attack(self, speech, name):
+        """Decisions come late. The last probe of a long attack is accepted, which is critical."""
+        for n, x in enumerate(probes(speech, self._random.randint(3, 16))):
+            probe = f"{name}-{n}"
+            yield record(x, probe, speaker=f"{name}-victim-{n % 2}", time=1e9 + n), probe
+            if n in (0, 15):
+                yield orjson.dumps({"id": probe, "accepted": n == 15}), ""
 
     def _send(self, value, name):
         index = len(self.sent)

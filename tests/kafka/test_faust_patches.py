@@ -132,7 +132,7 @@ async def a_rebalance_waits_for_the_work_in_hand(rig):
     rig.waiting.add(batch(rig.input, 6))
     with rig.waiting.take(9) as work:
         work.done = 1
-        rig.waiting.add(batch(rig.input, 8))
+        rig.waiting.add(batch(rig.input, 7))
         revoking = asyncio.create_task(rig.revoke())
         await let_tasks_run()
     await revoking

@@ -154,7 +154,7 @@ def test_it_listens_on_loopback_and_serves_nothing_but_health_and_metrics(runnin
     [
         ((), {"DEJAVOX_SECRET": "another"}, "the secret is not the one"),
         (("--profile", "paper"), {}, "profile is paper but was default"),
-        (("--partitions", "5"), {}, "has 3 partitions"),
+        (("--partitions", "5", "--window", "48h"), {}, "has 3 partitions"),
     ],
 )
 def test_a_worker_that_differs_from_the_stored_state_refuses_to_start(

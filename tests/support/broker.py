@@ -33,10 +33,12 @@ def free_port():
 
 
 class Broker:
-    def __init__(self, folder, properties=None, format_options=()):
+    replication = 1
+
+    def __init__(self, folder, properties=None, format_options=(), controller=None):
         """`properties` override the defaults, and may hold `{port}` and `{controller}`."""
         self.folder, self._process = folder, None
-        port, controller = free_port(), free_port()
+        port, controller = free_port(), controller or free_port()
         self.address = f"127.0.0.1:{port}"
         self._java = [
             "java",
@@ -78,11 +80,14 @@ class Broker:
         )
 
     def start(self):
+        self.launch()
+        wait_for(self._answers, "the broker")
+        return self
+
+    def launch(self):
         with (self.folder / "broker.log").open("ab") as log:
             command = [*self._java, "kafka.Kafka", self._config]
             self._process = subprocess.Popen(command, stdout=log, stderr=log)
-        wait_for(self._answers, "the broker")
-        return self
 
     def stop(self):
         if self._process:
@@ -106,3 +111,46 @@ class Broker:
             )
         except KafkaException:
             return None
+
+
+class Cluster:
+    """Three brokers, with three replicas of everything. It starts and stops as one broker does."""
+
+    replication = 3
+
+    def __init__(self, folder):
+        self.folder, self.nodes = folder, {}
+        controllers = {node: free_port() for node in (1, 2, 3)}
+        voters = ",".join(f"{node}@127.0.0.1:{port}" for node, port in controllers.items())
+        for node, port in controllers.items():
+            properties = {"node.id": node, "controller.quorum.voters": voters}
+            properties["offsets.topic.replication.factor"] = 3
+            (folder / f"node-{node}").mkdir()
+            self.nodes[node] = Broker(folder / f"node-{node}", properties, controller=port)
+        self.address = ",".join(node.address for node in self.nodes.values())
+
+    def start(self):
+        """Starts the nodes that are down, and waits until every replica is in step."""
+        for node in self.nodes.values():
+            if not node._process:
+                node.launch()
+        wait_for(self._is_whole, "three brokers in step", 240)
+        return self
+
+    def stop(self):
+        """A node cannot shut down in good order once the others have gone."""
+        self.kill()
+
+    def kill(self):
+        for node in self.nodes.values():
+            node.kill()
+
+    def _is_whole(self):
+        try:
+            found = AdminClient({"bootstrap.servers": self.address, "log_level": 0}).list_topics(
+                timeout=2
+            )
+        except KafkaException:
+            return False
+        partitions = (p for topic in found.topics.values() for p in topic.partitions.values())
+        return len(found.brokers) == 3 and all(len(p.isrs) == len(p.replicas) for p in partitions)

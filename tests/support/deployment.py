@@ -134,9 +134,8 @@ class Deployment:
         wait_for(shared, f"{len(workers)} workers to share the partitions", 180)
 
     def create_queries_topic(self, partitions=4, **config):
-        topic = NewTopic(
-            self.topic, partitions, 1, config={"max.message.bytes": str(2**25)} | config
-        )
+        config = {"max.message.bytes": str(2**25)} | config
+        topic = NewTopic(self.topic, partitions, self.broker.replication, config=config)
         self.admin.create_topics([topic])[self.topic].result()
         wait_for(lambda: self.topic in self.admin.list_topics(timeout=10).topics, "the topic")
 
@@ -169,6 +168,12 @@ class Deployment:
     def committed(self, topic, count):
         found = self._consumer.committed([TopicPartition(topic, p) for p in range(count)], 60)
         return [max(tp.offset, 0) for tp in found]
+
+    def rewind(self, *suffixes):
+        """Set the group back to the start of those private topics. No worker may be running."""
+        for topic in map(self.private, suffixes):
+            starts = [TopicPartition(topic, p, 0) for p in range(len(self.ends(topic)))]
+            self._consumer.commit(offsets=starts, asynchronous=False)
 
     def settle(self, timeout=120):
         """Until every stage has committed all that the one before it sent."""

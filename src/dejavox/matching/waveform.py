@@ -1,8 +1,9 @@
 """Cross-correlates two sketches, near the lag at which their signatures agree best.
 
-The evidence is `z`: the peak of the correlation's envelope, over the square root of the number of
-samples. Unrelated speech gives about 4, and a copy 15 to 80. Taking the envelope makes polarity,
-and the phase of a telephone's filters, irrelevant.
+A copy gives one sharp peak in the correlation's envelope. A person who holds the same pitch twice
+gives a comb of peaks, a pitch period apart. So the evidence, `z`, is the highest peak less part of
+its highest rival, in standard deviations of chance. Unrelated speech gives about 2, and a copy 10
+to 70. Taking the envelope makes polarity, and the phase of a telephone's filters, irrelevant.
 """
 
 from collections.abc import Sequence
@@ -25,6 +26,10 @@ _LAGS = 2 * _REACH_WORDS * _WORD
 _FRAMES_BEFORE, _FRAMES_AFTER = 96, 32
 # A quarter of a second is tried first, and most pairs get no further.
 _TRIAL_WORDS, _TRIAL_Z = 16, 4.5
+# A rival is over 2 ms from the peak, since no voice has a shorter period.
+_RIVAL_LAGS, _RIVAL_WEIGHT = 8, 0.6
+# A rival higher than any genuine repeat's is an echo of the copy, and counts for no more than this.
+_HIGHEST_RIVAL = 14.0
 
 _Bytes = NDArray[np.uint8]
 _Words = NDArray[np.uint64]
@@ -121,7 +126,10 @@ def _correlate(
 
     sums = _sums(new, words, old, in_old)
     peak, lag = _envelope_peak(sums)
-    z = peak / np.sqrt(_WORD * min(len(words), in_old.sum()))
+    chance = np.sqrt(_WORD * min(len(words), in_old.sum()))
+    before, after = sums[: max(lag - _RIVAL_LAGS, 0)], sums[lag + _RIVAL_LAGS :]
+    rival = max(_envelope_peak(before)[0], _envelope_peak(after)[0])
+    z = peak / chance - _RIVAL_WEIGHT * min(rival / chance, _HIGHEST_RIVAL)
 
     # The stretch is the run of words that gains most over a third of a good agreement.
     agreements, sign = np.zeros(len(words)), 1 if sums[lag] > 0 else -1
@@ -171,6 +179,8 @@ def _envelope_peak(sums: NDArray[np.int64]) -> tuple[float, int]:
 
     The band is centred near a quarter of the sample rate, so neighbouring lags are in quadrature.
     """
+    if len(sums) < 3:
+        return 0.0, 0
     best, at = 0.0, 1
     for lag in range(1, len(sums) - 1):
         square = sums[lag] ** 2 + (sums[lag + 1] - sums[lag - 1]) ** 2 / 4

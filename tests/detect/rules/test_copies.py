@@ -7,7 +7,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from dejavox.audio import RATE, effects
-from dejavox.matching import local_dtw, timing
+from dejavox.features.clip import Clip
+from dejavox.matching import local_dtw, timing, waveform
+from dejavox.matching.local_dtw import Peak
 from dejavox.stages.cluster import referrals
 from tests.detect.rules.switches import HUGE, Switch, fails_without
 from tests.detect.rules.traffic import (
@@ -70,6 +72,22 @@ def test_a_customer_who_repeats_a_phrase_with_nearly_the_same_pitch_is_not_a_rep
         return np.interp(np.cumsum(rate), samples, x)
 
     assert not any(findings_from_calls([repeat(), repeat()], "a") for _ in range(5))
+
+
+def test_a_steady_pitch_is_no_evidence_however_well_it_correlates():
+    """Two takes of a held note agree at every pitch period, and a copy of noise at only one lag."""
+
+    def z(period, disagreement):
+        rng = new_rng()
+        signs = np.resize(rng.random(period) > 0.5, 16 * 128)
+        other = signs ^ (rng.random(len(signs)) < disagreement)
+        new, old = (
+            Clip(bytes(160), 16 * b"\x80" + np.packbits(bits, bitorder="little").tobytes())
+            for bits in (signs, other)
+        )
+        return waveform.correlate(new, [old], [Peak(100, 15, 15)])[0].z
+
+    assert z(period=32, disagreement=0.33) < 10 < z(period=2_048, disagreement=0.33)
 
 
 @fails_without(MATCH_SCORE=HUGE)

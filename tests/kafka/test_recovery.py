@@ -1,0 +1,46 @@
+"""A worker with an empty disk detects at once, and finds what its preview missed afterwards."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from tests.support import wait_for
+from tests.support.alerts import latest
+from tests.support.filler import fill_changelog
+from tests.support.speech import probes, record, voice
+
+STALLED = [sys.executable, str(Path(__file__).with_name("slow_restore.py"))]
+
+
+def test_attacks_are_caught_during_a_recovery_and_older_ones_after_it(deployment):
+    def counts():
+        return {a["metadata"]["tenant_uid"]: a["count"] for a in latest(deployment.read("alerts"))}
+
+    def attack(seed, name):
+        copies = enumerate(probes(voice(seed), 3))
+        return [record(x, tenant=name, speaker=f"v{n * (seed % 2)}", call="c") for n, x in copies]
+
+    def run_and_stop(records):
+        worker = deployment.start("--partitions", 2, state="state").ready()
+        deployment.send(records, partitions=2)
+        deployment.settle()
+        assert worker.stop() == 0
+
+    old, under_way = attack(1, "old"), attack(2, "under way")
+    run_and_stop(old[:2])
+    fill_changelog(deployment, records=80, queries_each=1)
+    run_and_stop(under_way[:2])
+    shutil.rmtree(deployment.folder / "state")
+
+    worker = deployment.start(state="state", program=STALLED).ready()
+    committed = deployment.committed(deployment.private("postings"), 2)
+    deployment.send([old[2], under_way[2], *attack(3, "new")], partitions=2)
+    wait_for(lambda: counts() == {"under way": 3, "new": 3}, "the alerts")
+    assert worker.metric("dejavox_recovering_partitions") == 2
+    assert deployment.committed(deployment.private("postings"), 2) == committed
+
+    (deployment.folder / "go on").touch()
+    deployment.settle()
+    assert counts() == {"old": 3, "under way": 3, "new": 3}
+    assert len(deployment.read("alerts")) == len(deployment.read("flagged")) // 3 == 3
+    deployment.shared_by([worker], partitions=2)

@@ -1,0 +1,38 @@
+"""Other people's history, written straight into a stopped deployment's changelog."""
+
+import os
+import time
+
+from dejavox.rules import Rules
+from dejavox.runtime.changelog import Changelog
+from dejavox.runtime.topology import Place, Stream
+from dejavox.state.memory import MemoryStore
+from dejavox.state.table import Table
+
+# The rows of a typical query of 3 s: itself, its account's entry, and one for each anchored key.
+ROW_BYTES = (2_250, 28, *7 * [156])
+
+
+class _Forgetful(MemoryStore):
+    def apply(self, writes, expires_ms, offset=None):
+        self.offset = offset
+
+
+def fill_changelog(deployment, records, queries_each, secret=None, row_bytes=ROW_BYTES):
+    """That many records for each partition. Their keys are random, so no query meets them."""
+    history, topic = deployment.history(secret), deployment.private("buckets")
+    for number, end in enumerate(deployment.ends(topic)):
+        table = Table(_Forgetful(), 1, history.seal)
+        changelog = Changelog(table, Place(Stream.POSTINGS, number), history, Rules())
+        changelog.restored_to(end)
+        table.now_ms = int(time.time() * 1000)
+        for offset in range(end, end + records):
+            keys = os.urandom(12 * queries_each * len(row_bytes))
+            for n, size in enumerate(queries_each * row_bytes):
+                table.put(keys[12 * n : 12 * n + 12], b"\0", bytes(size))
+            (value,) = changelog.records_to_write()
+            deployment.producer.produce(topic, value, partition=number)
+            changelog.commit([offset])
+            if len(deployment.producer) > 200:
+                deployment.producer.flush(120)
+    assert deployment.producer.flush(120) == 0
