@@ -72,6 +72,8 @@ class Finding(Struct, frozen=True):
     is_progress: bool = False
     """An update that only brings the counts and the members up to date."""
     dismissed_by: str | None = None
+    newcomers: tuple[Member, ...] = ()
+    """In a progress update, the members whose account or source no earlier alert has named."""
 
     @property
     def is_alert(self) -> bool:

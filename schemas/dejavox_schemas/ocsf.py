@@ -71,6 +71,8 @@ class QueryData(_Object):
     offset: int
     partition: int | None = None
     call: str | None = None
+    accepted: bool | None = None
+    score: float | None = None
 
 
 class Evidence(_Object):
@@ -89,6 +91,7 @@ class Unmapped(_Object):
     first_source: str | None = None
     first_call: str | None = None
     merged_into: str | None = None
+    dismissed_by: str | None = None
 
 
 class DetectionFinding(_Object):
@@ -114,3 +117,4 @@ class DetectionFinding(_Object):
     observables: list[Observable]
     evidences: list[Evidence]
     unmapped: Unmapped
+    comment: str | None = None

@@ -3,17 +3,21 @@ import re
 import jsonschema
 import orjson
 import pytest
+from msgspec.structs import replace
 
 from dejavox import Detector, Query
-from dejavox.alerts import Formatter, pseudonym
+from dejavox.alerts import Formatter, cef, pseudonym
 from dejavox.alerts.heartbeat import Heartbeat
 from dejavox.alerts.reading import read_alert
 from dejavox.audio.wav import to_wav
 from dejavox.cli.alerts import readable
+from dejavox.rules import Rules
+from dejavox.runtime.embedded import Embedded
 from dejavox.settings import Settings
+from dejavox.stages.fingerprint import Fingerprinter
 from dejavox_schemas.finding import Activity, Kind
-from dejavox_schemas.internal import Tick
-from tests.integration.findings import NOW_MS, finding, line, member
+from dejavox_schemas.internal import Position, Tick
+from tests.integration.findings import HOSTILE, NOW_MS, finding, line, member
 from tests.support import ROOT
 from tests.support.alerts import assert_valid_ocsf
 from tests.support.speech import probes, voice
@@ -137,6 +141,74 @@ def test_cef_lists_fit_their_fields_and_keep_whole_values(field, character):
     assert len(written) <= limit
     assert set(listed) <= set(values)
     assert (listed[0], listed[-1]) == (values[0], values[-1])
+
+
+@each_format
+def test_members_have_their_decisions_and_scores(format):
+    results = [(False, 0.25), (None, None), (True, -1.5e-7), (None, 0.0), (True, None)]
+    sent = [member(n, accepted=accepted, score=s) for n, (accepted, s) in enumerate(results)]
+    alert = line(finding(sent), format)
+    assert [(m.accepted, m.score) for m in read_alert(alert).members] == results
+    if format == "ocsf":
+        assert_valid_ocsf(orjson.loads(alert))
+
+
+def test_cef_decisions_stay_beside_their_positions_when_some_are_left_out():
+    sent = [replace(member(n, score=n), position=Position("t" * 240, 0, n)) for n in range(20)]
+    listed = read_alert(line(finding(sent), "cef")).members
+    assert 5 < len(listed) < 20
+    assert all(m.score == m.position.offset for m in listed)
+
+
+@each_format
+@pytest.mark.parametrize("text", [HOSTILE, "\x01" * 500], ids=["hostile", "longest"])
+def test_a_dismissal_names_who_and_why_and_stays_text(format, text):
+    by = text[:100]
+    reason = f"Dismissed by {by}: {text}"
+    alert = line(finding(activity=Activity.CLOSE, reason=reason, dismissed_by=by), format)
+    assert (alert.decode().isprintable(), readable(alert).isprintable()) == (True, True)
+    assert len(alert) < 10_000
+    read = read_alert(alert)
+    assert (read.uid, read.is_open) == (finding().uid, False)
+    if format == "cef":
+        assert b" outcome=dismissed suser=" in alert
+        assert read.dismissed_by == ",".join(cef.as_read_back(by))
+    else:
+        assert (read.dismissed_by, read.reason) == (by, reason)
+    if format == "ocsf":
+        assert_valid_ocsf(body := orjson.loads(alert))
+        assert (body["status_id"], body["comment"]) == (3, text)
+
+
+def test_progress_pages_nobody_in_any_format():
+    news, progress = (finding(activity=Activity.UPDATE, is_progress=p) for p in (False, True))
+    for format, mark in (
+        ("ocsf", b'"is_alert":true'),
+        ("ecs", b'"kind":"alert"'),
+        ("cef", b" cat=alert "),
+    ):
+        assert (mark in line(news, format), mark in line(progress, format)) == (True, False)
+
+
+@pytest.mark.parametrize("format", ["ocsf", "ecs"])
+def test_a_long_update_keeps_new_senders_and_then_the_accepted(format):
+    members = [member(n, id=f"{n}" + "i" * 500, source="", accepted=n == 12) for n in range(20)]
+    sent = finding(members, is_progress=True, newcomers=tuple(members[7:12]))
+    listed = [m.position.offset - 100 for m in read_alert(line(sent, format)).members]
+    assert {0, *range(7, 13), 19} <= set(listed)
+    assert len(listed) < 14
+
+
+def test_the_detector_says_which_members_of_a_progress_update_are_new():
+    now_ms, alerts = [NOW_MS], []
+    embedded, fingerprint = Embedded(Rules(), lambda: now_ms[0]), Fingerprinter(Rules(), b"s")
+    for n, x in enumerate(probes(voice(2), 7)):
+        query = Query(to_wav(x), f"q{n}", speaker="bob" if n == 5 else "ann")
+        embedded.check(fingerprint(query, Position("queries", 0, n), NOW_MS + n))
+    now_ms[0] += 40_000
+    embedded.catch_up()
+    embedded.deliver(alerts.append)
+    assert (alerts[-1].is_progress, [m.id for m in alerts[-1].newcomers]) == (True, ["q5"])
 
 
 def test_the_heartbeat_counts_what_was_checked_since_the_last_one():

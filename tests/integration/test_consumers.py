@@ -15,7 +15,11 @@ from tests.support.deployment import Deployment
 
 # Text that looks like a date comes first: it would fix its field's type in a careless index.
 FINDINGS = [
-    finding([member(0, id="2026-05-04", speaker="2026-05-04")], kind=Kind.REPLAY, alert_id="a"),
+    finding(
+        [member(0, id="2026-05-04", speaker="2026-05-04", accepted=True, score=0.75)],
+        kind=Kind.REPLAY,
+        alert_id="a",
+    ),
     finding(alert_id="b"),
     finding([member(n, id="i" * 400) for n in range(5, 25)], severity=Severity.LOW, alert_id="c"),
 ]
@@ -68,6 +72,9 @@ def test_opensearch_indexes_every_alert_and_answers_an_analyst(relayed):
         network = {"term": {"evidences.src_endpoint.ip": "203.0.113.0/24"}}
         assert found(network, {"range": {"severity_id": {"gte": 4}}}) == ["a", "b"]
         assert found({"term": {"evidences.user.uid": HOSTILE}}) == ["b"]
+        for members in ("evidences.data", "dejavox.members"):
+            high = {"range": {f"{members}.score": {"gt": 0.7}}}
+            assert found({"term": {f"{members}.accepted": True}}, high) == ["a"]
         assert found({"term": {"evidences.data.call": "call-3"}}) == ["b"]
         assert "b" in found({"term": {"evidences.src_endpoint.uid": "+442079460000"}})
         assert found({"range": {"time": {"gte": NOW_MS, "lte": NOW_MS}}}) == ["a", "b", "c"]

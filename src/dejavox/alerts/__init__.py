@@ -43,13 +43,24 @@ class Formatter:
         return json_line(verdict)
 
     def _fit(self, finding: Finding, members: list[Member]) -> tuple[bytes, int]:
-        """Members are left out of the middle of the list until the line fits."""
-        members = list(members)
+        """Members are left out until the line fits: the least telling, and from the middle."""
+        members, ranks = list(members), _ranks(finding)
         while True:
             line = self._render(msgspec.structs.replace(finding, members=members))
             if len(line) <= MAX_BYTES or not members:
                 return line, len(members)
-            del members[len(members) // 2]
+            lowest = [n for n, rank in enumerate(ranks) if rank == min(ranks)]
+            n = lowest[len(lowest) // 2]
+            del members[n], ranks[n]
+
+
+def _ranks(finding: Finding) -> list[tuple[bool, bool, bool]]:
+    """A new sender matters most, because no later alert will name it as new."""
+    ends = (0, len(finding.members) - 1)
+    return [
+        (member in finding.newcomers, n in ends, bool(member.accepted))
+        for n, member in enumerate(finding.members)
+    ]
 
 
 def _shorten(member: Member) -> Member:

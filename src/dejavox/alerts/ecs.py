@@ -44,6 +44,7 @@ def render(finding: Finding) -> bytes:
             "accounts": finding.accounts,
             "sources": finding.sources,
             "merged_into": finding.merged_into,
+            "dismissed_by": finding.dismissed_by,
             "members": [
                 {
                     "id": member.id,
@@ -51,6 +52,8 @@ def render(finding: Finding) -> bytes:
                     "account": member.speaker,
                     "source": member.source,
                     "call": member.call,
+                    "accepted": member.accepted,
+                    "score": member.score,
                     "topic": member.position.topic,
                     "partition": member.position.partition,
                     "offset": member.position.offset,

@@ -6,7 +6,7 @@ from dejavox_schemas import ocsf
 from dejavox_schemas.finding import Activity, Finding, Member, Severity
 
 _BEHAVIOURAL = 2
-_STATUS_NEW, _STATUS_RESOLVED = 1, 4
+_STATUS_NEW, _STATUS_SUPPRESSED, _STATUS_RESOLVED = 1, 3, 4
 _OBSERVED_IP, _OBSERVED_USER, _OBSERVED_ENDPOINT = 2, 31, 48
 
 
@@ -27,7 +27,7 @@ def render(finding: Finding) -> bytes:
         time=finding.time_ms,
         severity_id=finding.severity.value,
         severity=finding.severity.name.title(),
-        status_id=_STATUS_RESOLVED if finding.activity is Activity.CLOSE else _STATUS_NEW,
+        status_id=_status(finding),
         confidence_id=3 if finding.severity >= Severity.HIGH else 2,
         is_alert=finding.is_alert,
         message=finding.reason,
@@ -59,9 +59,22 @@ def render(finding: Finding) -> bytes:
             first_source=next((m.source for m in finding.members if m.source), None),
             first_call=next((m.call for m in finding.members if m.call), None),
             merged_into=finding.merged_into,
+            dismissed_by=finding.dismissed_by,
         ),
+        comment=_analysts_reason(finding),
     )
     return terms.json_line(alert)
+
+
+def _status(finding: Finding) -> int:
+    if finding.activity is not Activity.CLOSE:
+        return _STATUS_NEW
+    return _STATUS_SUPPRESSED if finding.dismissed_by else _STATUS_RESOLVED
+
+
+def _analysts_reason(finding: Finding) -> str | None:
+    by = finding.dismissed_by
+    return finding.reason.removeprefix(f"Dismissed by {by}: ") if by else None
 
 
 def _named(term: tuple[str, str]) -> ocsf.Named:
@@ -79,6 +92,8 @@ def _evidence(member: Member) -> ocsf.Evidence:
             partition=member.position.partition,
             offset=member.position.offset,
             call=member.call or None,
+            accepted=member.accepted,
+            score=member.score,
         ),
         user=ocsf.User(uid=member.speaker) if member.speaker else None,
         src_endpoint=endpoint if member.source else None,

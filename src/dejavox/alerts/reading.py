@@ -1,7 +1,6 @@
 """Alerts read back, from any of the three formats, for the commands that show them."""
 
 import re
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,24 +13,35 @@ from dejavox_schemas.finding import Member
 from dejavox_schemas.internal import Position
 from dejavox_schemas.ocsf import DetectionFinding, Evidence
 
-_CEF_PAIR = re.compile(r"(\w+)=((?:\\.|[^\\=])*?)(?= \w+=|$)")
+_CEF_PAIR = re.compile(r"(?<!\w)(\w+)=((?:\\.|[^\\=])*?)(?= \w+=|$)")
 _CEF_POSITION = re.compile(r"(.+?:\d+)(?:,|$)")
+_CEF_UNESCAPED = {"n": "\n", "r": "\r"}
+_CEF_DECISIONS = {word: accepted for accepted, word in cef.DECISIONS.items()}
 
 
-@dataclass(frozen=True)
-class Alert:
+class Alert(msgspec.Struct, frozen=True, kw_only=True):
     uid: str
     time: datetime
     activity: str
+    kind: str
     severity: str
-    reason: str
-    accounts: list[str]
     title: str
+    reason: str
+    tenant: str
+    first_ms: int
+    last_ms: int
     count: int
     members: list[Member]
-    """From CEF, each has only its position."""
-    merged_into: str | None
+    """From CEF, each has only its position, decision and score."""
+    accounts: list[str]
     sources: list[str]
+    calls: list[str]
+    merged_into: str | None
+    dismissed_by: str | None
+
+    @property
+    def is_open(self) -> bool:
+        return self.activity != "close"
 
 
 def read_alert(line: bytes) -> Alert | None:
@@ -45,75 +55,106 @@ def read_alert(line: bytes) -> Alert | None:
             if "ecs" in body
             else _from_ocsf(msgspec.convert(body, DetectionFinding))
         )
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, OverflowError, OSError):
         return None
 
 
 def _from_ocsf(alert: DetectionFinding) -> Alert:
+    members = [_member(evidence) for evidence in alert.evidences]
     return Alert(
-        alert.finding_info.uid,
-        datetime.fromtimestamp(alert.time / 1000, UTC),
-        alert.activity_name.lower(),
-        alert.severity.lower(),
-        alert.message,
-        list(dict.fromkeys(e.user.uid for e in alert.evidences if e.user)),
-        alert.finding_info.title,
-        alert.count,
-        [_member(evidence) for evidence in alert.evidences],
-        alert.unmapped.merged_into,
-        terms.distinct(_member(evidence).source for evidence in alert.evidences),
+        uid=alert.finding_info.uid,
+        time=datetime.fromtimestamp(alert.time / 1000, UTC),
+        activity=alert.activity_name.lower(),
+        kind=alert.unmapped.kind,
+        severity=alert.severity.lower(),
+        title=alert.finding_info.title,
+        reason=alert.message,
+        tenant=alert.metadata.tenant_uid or "",
+        first_ms=alert.start_time,
+        last_ms=alert.end_time,
+        count=alert.count,
+        members=members,
+        accounts=terms.distinct(member.speaker for member in members),
+        sources=terms.distinct(member.source for member in members),
+        calls=terms.distinct(member.call for member in members),
+        merged_into=alert.unmapped.merged_into,
+        dismissed_by=alert.unmapped.dismissed_by,
     )
 
 
 def _member(evidence: Evidence) -> Member:
     data, user, endpoint = evidence.data, evidence.user, evidence.src_endpoint
-    source = (endpoint and (endpoint.ip or endpoint.uid)) or ""
+    sender = user.uid if user else "", (endpoint and (endpoint.ip or endpoint.uid)) or ""
     position = Position(data.topic, data.partition, data.offset)
-    return Member(data.time, data.id, user.uid if user else "", source, position, data.call or "")
+    return Member(data.time, data.id, *sender, position, data.call or "", data.accepted, data.score)
 
 
 def _from_ecs(alert: dict[str, Any]) -> Alert:
-    own = alert["dejavox"]
-    return Alert(
-        own["finding"],
-        datetime.fromisoformat(alert["@timestamp"]),
-        alert["event"]["action"],
-        own["severity"],
-        alert["message"],
-        alert["related"]["user"],
-        alert["rule"]["name"],
-        own["count"],
-        [
-            Member(
-                epoch_ms(m["time"]),
-                m["id"],
-                m["account"],
-                m["source"],
-                Position(m["topic"], m["partition"], m["offset"]),
-                m.get("call", ""),
-            )
-            for m in own["members"]
-        ],
-        own["merged_into"],
-        terms.distinct(m["source"] for m in own["members"]),
-    )
+    own, event = alert["dejavox"], alert["event"]
+    members = [
+        (
+            *(epoch_ms(m["time"]), m["id"], m["account"], m["source"]),
+            (m["topic"], m["partition"], m["offset"]),
+            *(m.get("call", ""), m.get("accepted"), m.get("score")),
+        )
+        for m in own["members"]
+    ]
+    values = {
+        "uid": own["finding"],
+        "time": alert["@timestamp"],
+        "activity": event["action"],
+        "title": alert["rule"]["name"],
+        "reason": alert["message"],
+        "first_ms": epoch_ms(event["start"]),
+        "last_ms": epoch_ms(event["end"]),
+        "members": members,
+        "accounts": alert["related"]["user"],
+        "sources": terms.distinct(m["source"] for m in own["members"]),
+        "calls": terms.distinct(m.get("call") for m in own["members"]),
+    }
+    same = ("kind", "severity", "tenant", "count", "merged_into", "dismissed_by")
+    # This checks every type, as the OCSF structs do.
+    return msgspec.convert(values | {name: own.get(name) for name in same}, Alert)
 
 
 def _from_cef(line: str) -> Alert:
-    *_, title, level, extension = line.split("|", 7)
-    fields = {key: re.sub(r"\\([\\=])", r"\1", text) for key, text in _CEF_PAIR.findall(extension)}
-    positions = fields.get("cs5", "")
+    *_, kind, title, level, extension = line.split("|", 7)
+    fields = {key: _unescape(text) for key, text in _CEF_PAIR.findall(extension)}
     severities = {str(number): severity.name.lower() for severity, number in cef.SEVERITY.items()}
+
+    def listed(key: str) -> list[str]:
+        return fields[key].split(",") if key in fields else []
+
+    positions = _CEF_POSITION.findall(fields.get("cs5", ""))
+    decisions = listed("flexString2")
+    if len(decisions) != len(positions):
+        decisions = [cef.DECISIONS[None]] * len(positions)
     return Alert(
-        fields["cs1"],
-        datetime.fromtimestamp(int(fields["rt"]) / 1000, UTC),
-        fields["act"],
-        severities[level],
-        fields["msg"],
-        fields["cs3"].split(",") if "cs3" in fields else [],
-        title,
-        int(fields["cnt"]),
-        [Member(0, "", "", "", Position.parse(p)) for p in _CEF_POSITION.findall(positions)],
-        fields.get("cs6"),
-        fields["cs4"].split(",") if "cs4" in fields else [],
+        uid=fields["cs1"],
+        time=datetime.fromtimestamp(int(fields["rt"]) / 1000, UTC),
+        activity=fields["act"],
+        kind=kind,
+        severity=severities[level],
+        title=title,
+        reason=fields["msg"],
+        tenant=fields.get("cs2", ""),
+        first_ms=int(fields["start"]),
+        last_ms=int(fields["end"]),
+        count=int(fields["cnt"]),
+        members=list(map(_cef_member, positions, decisions)),
+        accounts=listed("cs3"),
+        sources=listed("cs4"),
+        calls=listed("flexString1"),
+        merged_into=fields.get("cs6"),
+        dismissed_by=fields.get("suser"),
     )
+
+
+def _cef_member(position: str, decision: str) -> Member:
+    word, _, score = decision.partition(":")
+    outcome = _CEF_DECISIONS[word], float(score) if score else None
+    return Member(0, "", "", "", Position.parse(position), "", *outcome)
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r"\\(.)", lambda found: _CEF_UNESCAPED.get(found[1], found[1]), text)

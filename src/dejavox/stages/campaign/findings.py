@@ -191,11 +191,12 @@ class Findings:
         status, tally = subject.status, subject.tally
         if not status.announced or (status.told == _summary(subject) and not tally.newcomers):
             return []
-        members = tally.newcomers_and_latest
+        members, newcomers = tally.newcomers_and_latest, tuple(tally.newcomers)
         _note_as_told(subject, members)
         self._ledger.save(subject)
         update, alert_id = _alert(subject, Activity.UPDATE, time_ms), _uuid(status.uid, status.told)
-        return [replace(update, alert_id=alert_id, members=members, is_progress=True)]
+        update = replace(update, alert_id=alert_id, members=members, newcomers=newcomers)
+        return [replace(update, is_progress=True)]
 
     def _withdraw(self, subject: Subject, time_ms: int) -> list[Output]:
         """The campaign stays, and opens a finding with a new uid if it ever has enough again."""
