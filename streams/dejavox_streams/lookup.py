@@ -1,21 +1,29 @@
-"""Reads back a finding's alerts and its members' records, while the topics still have them."""
+"""Reads back alerts, verdicts and the user's records, while the topics still have them."""
 
-from collections.abc import Collection
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator
 
-from aiokafka import TopicPartition
+from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from dejavox.ingest.records import Record
 from dejavox.settings import Settings
 from dejavox_schemas.internal import Position
-from dejavox_streams import connection
+from dejavox_streams import connection, rights
 from dejavox_streams.records import to_record
-from dejavox_streams.topics import Topics
+from dejavox_streams.topics import Topic
 
 
-async def alerts_mentioning(settings: Settings, text: str) -> list[bytes]:
-    async with connection.reader(settings, Topics(settings).alerts) as consumer:
-        values = (record.value or b"" async for record in connection.until_end(consumer))
-        return [value async for value in values if text.encode() in value]
+async def may(settings: Settings, right: str, topic: str) -> bool:
+    """Whether this user has that right. It may, on a topic that does not exist."""
+    async with connection.admin(settings) as admin:
+        return not await rights.lacking(admin, [Topic(topic, "", (right,), 1, {})], [])
+
+
+async def read_all(settings: Settings, topic: str, take: Callable[[bytes, int], object]) -> None:
+    """Give `take` the value and the timestamp of each record."""
+    async with connection.reader(settings, topic) as consumer:
+        async for record in connection.until_end(consumer):
+            take(record.value or b"", record.timestamp or 0)
 
 
 async def records_at(settings: Settings, positions: Collection[Position]) -> list[Record]:
@@ -40,3 +48,49 @@ async def records_at(settings: Settings, positions: Collection[Position]) -> lis
             if record and record.offset == position.offset:
                 found.append(to_record(record))
     return found
+
+
+def newest(settings: Settings, topic: str, count: int, since_ms: int = 0) -> Iterator[Record]:
+    """Up to `count` records from the ends of the partitions, with none from before `since_ms`.
+
+    They are fetched as they are asked for, so only a few are in memory at a time.
+    """
+    records = _newest(settings, topic, count, since_ms)
+
+    async def fetch() -> Record | None:
+        return await anext(records, None)
+
+    async def close() -> None:
+        await records.aclose()
+
+    with asyncio.Runner() as runner:
+        try:
+            while record := runner.run(fetch()):
+                yield record
+        finally:
+            runner.run(close())
+
+
+async def _newest(
+    settings: Settings, topic: str, count: int, since_ms: int
+) -> AsyncGenerator[Record, None]:
+    async with connection.reader(settings, topic) as consumer:
+        ends = await consumer.end_offsets(list(consumer.assignment()))
+        starts = await _starts(consumer, ends, since_ms)
+        # What a short partition cannot give is shared among the longer ones.
+        for n, tp in enumerate(sorted(ends, key=lambda tp: ends[tp] - starts[tp])):
+            share = min(max(ends[tp] - starts[tp], 0), count // (len(ends) - n))
+            consumer.seek(tp, ends[tp] - share)
+            count -= share
+        async for record in connection.until_end(consumer):
+            if record.value is not None and record.offset < ends[topic, record.partition]:
+                yield to_record(record)
+
+
+async def _starts(
+    consumer: AIOKafkaConsumer, ends: dict[TopicPartition, int], since_ms: int
+) -> dict[TopicPartition, int]:
+    if since_ms <= 0:
+        return dict(await consumer.beginning_offsets(list(ends)))
+    found = await consumer.offsets_for_times(dict.fromkeys(ends, since_ms))
+    return {tp: found[tp].offset if found[tp] else end for tp, end in ends.items()}

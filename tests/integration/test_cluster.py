@@ -1,8 +1,7 @@
 """Two deployments on one locked-down cluster, each with only the rights that `topics` prints."""
 
 import base64
-import io
-from contextlib import closing, redirect_stderr, redirect_stdout
+from contextlib import closing
 
 import orjson
 import pytest
@@ -10,10 +9,10 @@ import trustme
 from confluent_kafka import Producer
 
 from dejavox.alerts.reading import read_alert
-from dejavox.cli.main import main
 from dejavox.settings import Settings
 from dejavox_streams.provision import durability
 from tests.integration.audio_files import saved
+from tests.integration.commands import cli, listed
 from tests.integration.secured import PASSWORDS, SecuredBroker
 from tests.support import wait_for
 from tests.support.alerts import assert_valid_ocsf, latest, members
@@ -32,16 +31,6 @@ score = "result.score"
 [filter]
 type = "verify"
 """
-
-
-def cli(*arguments):
-    """The exit status, and all that was printed."""
-    printed = io.TextIOWrapper(io.BytesIO(), write_through=True)
-    with redirect_stdout(printed), redirect_stderr(printed):
-        status = main([str(argument) for argument in arguments])
-    text = printed.buffer.getvalue().decode()
-    assert "horse-battery" not in text
-    return status, text
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +62,13 @@ def printed_script(config, user):
     status, script = cli("topics", "--config", config, "--replication", 1, "--principal", user)
     assert status == 0
     return script
+
+
+def grant_role(cluster, deployment, role, user):
+    """The script has each role's commands as comments."""
+    lines = printed_script(deployment.config, "User:worker").splitlines()
+    commands = [line.removeprefix("# ") for line in lines if f"User:{role} " in line]
+    cluster.administer("\n".join(commands).replace(f"User:{role}", f"User:{user}"))
 
 
 def event(x, kind="verify", score=0.5):
@@ -166,11 +162,52 @@ def test_explain_reads_the_topics(both, cluster, tmp_path):
     status, said = cli("explain", uid, *as_analyst)
     assert (status, "denied this user a right" in said) == (2, True)
 
-    grant = "kafka-acls.sh --allow-principal User:scram --operation Read --topic live.alerts"
-    cluster.administer(grant)
+    grant_role(cluster, live, "ANALYST", "scram")
     wait_for(lambda: cli("explain", uid, *as_analyst) == (0, f"{page}\n"), "the page")
     assert page.read_text().count("<img") == 4
     assert all(f"<bdi>{member}</bdi>" in page.read_text() for member in members(finding))
+
+
+def test_each_role_can_do_its_own_job_and_no_more(both, cluster, tmp_path, monkeypatch):
+    """The deployment writes CEF with pseudonyms, which gives an analyst the least."""
+    _, trial = both
+    flags = ["--config", settings_file(cluster, "plain", "analyst"), "--name", trial.name]
+    page = tmp_path / "page.html"
+    assert cli("findings", *flags)[0] == 2
+
+    grant_role(cluster, trial, "ANALYST", "plain")
+    wait_for(lambda: cli("findings", *flags)[0] == 0, "the analyst's rights")
+    (finding,) = listed(*flags)
+    uid = finding["uid"]
+    assert (finding["count"], len(finding["accounts"])) == (5, 5)
+    assert listed(*flags, "--account", finding["accounts"][0])[0]["uid"] == uid
+    status, said = cli("findings", *flags, "--account", "victim-4")
+    assert (status, "hold pseudonyms" in said) == (2, True)
+    with monkeypatch.context() as patch:
+        patch.setenv("DEJAVOX_SECRET", trial.history().secret.decode())
+        assert listed(*flags, "--account", "victim-4")[0]["uid"] == uid
+    status, said = cli("explain", uid, *flags, "--output", page)
+    assert (status, "this user may not read that topic" in said) == (0, True)
+    assert all(text in page.read_text() for text in ("It counts 5 ", *finding["accounts"]))
+    status, said = cli("dismiss", uid, "--reason", "a test", *flags)
+    assert (status, "lacks Write on the topic live.trial.dismissals" in said) == (2, True)
+
+    grant_role(cluster, trial, "LISTENER", "plain")
+    wait_for(lambda: cli("explain", uid, *flags, "-o", page) == (0, f"{page}\n"), "the audio")
+    assert (page.read_text().count("<img"), "victim" in page.read_text()) == (4, False)
+
+    # The other deployment's worker is given only the right to dismiss, so it gets no answer.
+    blind = ["--config", both[0].config, "--name", trial.name, "--reason", "unseen"]
+    grant_role(cluster, trial, "DISMISSER", "scram")
+    wait_for(lambda: "give the whole uid" in cli("dismiss", uid[:8], *blind)[1], "the right")
+    status, said = cli("dismiss", uid[:-4] + "0000", *blind)
+    assert (status, "it is not known whether" in said) == (1, True)
+
+    grant_role(cluster, trial, "DISMISSER", "plain")
+    dismiss = ["dismiss", uid[:8], "--reason", "our red team", *flags]
+    said = wait_for(lambda: (done := cli(*dismiss))[0] == 0 and done[1], "the dismissal")
+    assert f"{uid} is closed. Dismissed by plain: our red team" in said
+    assert listed(*flags) == []
 
 
 def test_the_test_finding_and_following_alerts(both, cluster):

@@ -6,12 +6,17 @@ from contextlib import chdir
 import numpy as np
 import orjson
 import pytest
+from msgspec.structs import replace
 
+from dejavox.alerts import pseudonym
 from dejavox.alerts.reading import read_alert
 from dejavox.cli.main import main
+from dejavox.explain.advice import next_steps
 from dejavox.explain.comparison import compare
 from dejavox.features.fbank import HOP
-from tests.integration.findings import HOSTILE, finding, line
+from dejavox_schemas.finding import Activity, Kind, Severity
+from dejavox_schemas.internal import Position
+from tests.integration.findings import HOSTILE, finding, line, member
 from tests.support import need
 from tests.support.deployment import dejavox
 from tests.support.speech import T0, probes, record, voice
@@ -29,6 +34,8 @@ def scanned(tmp_path_factory):
             speaker=HOSTILE if n == 2 else f"victim-{n % 2}",
             score=0.31 + n / 10,
             accepted=n == 4,
+            source="+442079460000",
+            call=f"call-{n}",
         )
         for n, x in enumerate(probes(voice(0), 5))
     ]
@@ -86,6 +93,46 @@ def test_other_formats_and_pseudonyms(scanned, tmp_path, format):
     (tmp_path / "alerts").write_bytes(line(finding(members), format, pseudonymise=True))
     page = explain(folder, finding().uid, tmp_path / "alerts")
     assert ("probe-1" in page, "victim-" in page, page.count("<img")) == (True, False, 4)
+    assert not re.search(r"2079460000|call-\d", page)
+    assert pseudonym("+442079460000", b"secret", "source") in page
+    assert pseudonym("call-1", b"secret", "call") in page
+
+
+def section(page, title):
+    return re.search(rf"(?s)<h2>{title}</h2>(.*?)(<h2>|</body>)", page)[1]
+
+
+@pytest.mark.parametrize("format", ["ocsf", "cef"])
+def test_a_long_campaign_with_no_records_still_has_a_useful_page(tmp_path, format):
+    def members(numbers, accepted=None):
+        listed = [member(n, accepted=n == accepted or None, score=n / 1000) for n in numbers]
+        return [replace(m, position=Position("gone", None, m.position.offset)) for m in listed]
+
+    alerts = [finding(members(range(n, n + 10)), count=n + 10) for n in range(0, 400, 10)]
+    alerts += [finding(members([207], 207), count=400, severity=Severity.CRITICAL)]
+    (tmp_path / "alerts").write_bytes(b"\n".join(line(alert, format) for alert in alerts))
+    page = explain(tmp_path, "7c9e", "alerts")
+    assert "It counts 400 queries, and its alerts list 400, of which this page shows 41" in page
+    assert all(text in section(page, "Accepted by the verifier") for text in ("0.207", "gone:307"))
+    assert "taken over" in section(page, "Next step")
+    assert section(page, "Timeline").count("<tr>") == 4
+    assert all(text in page for text in ("Known accounts: 400.", "findings 7c9e6679", "call-3<"))
+
+
+def test_an_analysts_reason_is_text_on_the_page(tmp_path):
+    listed = [replace(member(0), position=Position("gone"))]
+    why = {"reason": f"Dismissed by eve: {HOSTILE}", "dismissed_by": "eve"}
+    (tmp_path / "alerts").write_bytes(line(finding(listed, activity=Activity.CLOSE, **why)))
+    page = explain(tmp_path, "7c9e", "alerts")
+    assert (", dismissed." in page, page.count("Dismissed by eve: &lt;/td&gt;")) == (True, 2)
+    assert not re.search("<script|\x00|\u202e", page)
+
+
+def test_each_kind_of_finding_has_its_own_next_step():
+    kinds = set(Kind) - {Kind.HEARTBEAT, Kind.TEST}
+    steps = [next_steps(read_alert(line(finding(kind=k))), any_accepted=False) for k in kinds]
+    assert len({first for first, _ in steps}) == len(kinds)
+    assert all("dejavox dismiss 7c9e6679" in last for _, last in steps)
 
 
 def test_an_unknown_finding(scanned, capsys):

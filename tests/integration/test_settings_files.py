@@ -38,7 +38,7 @@ def load(tmp_path, monkeypatch):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         for name, value in (variables or {}).items():
             monkeypatch.setenv(name, value)
-        return config.load(argparse.Namespace(config=str(path), **flags))
+        return config.load(argparse.Namespace(config=[str(path)], **flags))
 
     return load
 
@@ -118,3 +118,18 @@ def test_the_files_in_the_docs(load, tmp_path, page):
     examples = re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert examples
     assert all(load(example) != Settings() for example in examples)
+
+
+def test_of_several_files_the_later_wins(tmp_path, monkeypatch):
+    paths = [tmp_path / "first.toml", tmp_path / "second.toml"]
+    paths[0].write_text('match_score = 310\nname = "bank"\n[fields]\nspeaker = "key"')
+    paths[1].write_text("match_score = 360")
+    config.add_flags(parser := argparse.ArgumentParser())
+    settings = config.load(parser.parse_args([f"--config={path}" for path in paths]))
+    assert (settings.match_score, settings.name, settings.fields) == (
+        360,
+        "bank",
+        {"speaker": "key"},
+    )
+    monkeypatch.setenv("DEJAVOX_CONFIG", os.pathsep.join(map(str, paths)))
+    assert config.load(parser.parse_args([])) == settings

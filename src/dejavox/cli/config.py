@@ -1,4 +1,4 @@
-"""Settings from flags, then `DEJAVOX_*` variables, then a TOML file."""
+"""Settings from flags, then `DEJAVOX_*` variables, then TOML files."""
 
 import argparse
 import os
@@ -28,7 +28,12 @@ _SERVICE_LINK = re.compile(r"(.*_)?(service_host|service_port(_.*)?|port(_\d+_.*
 
 def add_flags(parser: argparse.ArgumentParser, *names: str) -> None:
     """A secret is never a flag, which any user of the machine could read. Its file is."""
-    parser.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        action="append",
+        help="a TOML file of settings; of several, the later one wins",
+    )
     for name in names:
         about, flag = ABOUT[name].description, "--" + name.replace("_", "-")
         default = getattr(Settings(), name)
@@ -46,10 +51,9 @@ def add_flags(parser: argparse.ArgumentParser, *names: str) -> None:
 def load(options: argparse.Namespace) -> Settings:
     flags = {name: value for name in _NAMES if (value := getattr(options, name, None)) is not None}
     variables = _variables()
-    named = variables.pop("config", None)
-    path = options.config or named
+    variables.pop("config", None)
     values: dict[str, Any] = {}
-    for layer in (_file(Path(path)) if path else {}, variables, flags):
+    for layer in (*map(_file, files(options)), variables, flags):
         for name in SECRETS:
             if secret_file := layer.pop(f"{name}_file", None):
                 layer[name] = _read(Path(secret_file)).strip("\r\n")
@@ -57,6 +61,27 @@ def load(options: argparse.Namespace) -> Settings:
                     raise DejavoxError(f"{secret_file} is empty.")
         values |= layer
     return Settings.parse(values)
+
+
+def files(options: argparse.Namespace) -> list[Path]:
+    """The settings files, in order. `DEJAVOX_CONFIG` separates several as `PATH` does."""
+    named = options.config or _variables().get("config", "").split(os.pathsep)
+    return [Path(path) for path in named if path]
+
+
+def names_a_folder(options: argparse.Namespace, settings: Settings) -> bool:
+    """Whether a command that works on either is meant for an embedded state, and not for Kafka."""
+    if options.broker:
+        return False
+    # A worker's `state` may be in the same settings file, and holds only numbered folders.
+    if settings.state and Path(settings.state, "rows").is_dir():
+        return True
+    if options.state:
+        raise DejavoxError(
+            f"{options.state} is not the state of `scan` or of a Detector. "
+            f"For workers, give --broker."
+        )
+    return False
 
 
 def _variables() -> dict[str, Any]:

@@ -16,6 +16,8 @@ _COMMANDS = {
     "scan": "detect with no broker, over audio files, folders and JSON Lines",
     "send": "put audio files, folders and JSON Lines on the queries topic",
     "alerts": "follow the alerts topic",
+    "findings": "list the open findings as they stand, or those of one account",
+    "dismiss": "close a finding, with a reason",
     "explain": "write a page that shows why a finding was made",
     "close-findings": "close every open finding, before erasing the history",
     "doctor": "check the connection, rights, topics and record mapping",

@@ -4,11 +4,13 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from dejavox.alerts import short
-from dejavox.alerts.reading import Alert, read_alert
+from dejavox.alerts.reading import Alert
 from dejavox.audio import Samples
 from dejavox.audio.decode import decode_query
-from dejavox.errors import DejavoxError, Rejected
+from dejavox.errors import Rejected
 from dejavox.ingest.files import Inputs
 from dejavox.ingest.records import Reader, Record
 from dejavox.ingest.times import epoch_ms
@@ -16,33 +18,33 @@ from dejavox.settings import Settings
 from dejavox_schemas.finding import Member
 from dejavox_schemas.internal import Position
 
+# A long campaign's alerts list thousands of members, and each one shown costs a record's audio.
+_AT_EACH_END, _ACCEPTED = 20, 20
+
 
 @dataclass(frozen=True)
 class Exhibit:
-    """One member. With no samples, `lost` says why, and the rest is only what the alert says."""
+    """One member. With no samples, `lost` says why, and the rest is only what the alerts say."""
 
     member: Member
-    score: float | None = None
-    accepted: bool | None = None
     samples: Samples | None = None
     lost: str = ""
 
 
-def history(lines: Iterable[bytes], finding: str, where: str) -> list[Alert]:
-    """The alerts of the finding whose uid is `finding`, or begins with it."""
-    alerts = [alert for alert in map(read_alert, lines) if alert and alert.uid.startswith(finding)]
-    uids = sorted({alert.uid for alert in alerts})
-    if not uids:
-        raise DejavoxError(f"{where} has no finding {finding}. Use the uid that an alert gives.")
-    if len(uids) > 1:
-        raise DejavoxError(f"{len(uids)} findings begin with {finding}: {', '.join(uids[:5])}.")
-    # An alert may have been delivered twice.
-    return list({(a.activity, a.severity, a.reason): a for a in alerts}.values())
-
-
 def listed_members(alerts: list[Alert]) -> list[Member]:
-    """From every alert, since each lists only a few."""
-    return list({m.position: m for alert in alerts for m in alert.members}.values())
+    """From every alert, since each lists only a few. A late decision is in the later alerts."""
+    members: dict[Position, Member] = {}
+    for alert in alerts:
+        for member in alert.members:
+            members[member.position] = _with_result(member, members.get(member.position, member))
+    return sorted(members.values(), key=_order)
+
+
+def shown_members(listed: list[Member]) -> list[Member]:
+    """The earliest, the latest, and the first ones between them that the verifier accepted."""
+    first, rest = listed[:_AT_EACH_END], listed[_AT_EACH_END:]
+    accepted = [member for member in rest[:-_AT_EACH_END] if member.accepted]
+    return first + accepted[:_ACCEPTED] + rest[-_AT_EACH_END:]
 
 
 def records_in_files(positions: Collection[Position]) -> Iterator[Record]:
@@ -51,23 +53,45 @@ def records_in_files(positions: Collection[Position]) -> Iterator[Record]:
             yield from (record for record in Inputs([path]) if record.position in positions)
 
 
-def exhibits(alerts: list[Alert], records: Iterable[Record], settings: Settings) -> list[Exhibit]:
-    """In order of time."""
+def exhibits(
+    alerts: list[Alert], records: Iterable[Record], settings: Settings, denied: Collection[str] = ()
+) -> list[Exhibit]:
+    """In order of time. `denied` names the topics that this user may not read."""
     reader, by_position = Reader(settings), {record.position: record for record in records}
-    accounts = {account for alert in alerts for account in alert.accounts}
+    disclosed = _Disclosed.by(alerts)
     found = []
-    for member in listed_members(alerts):
+    for member in shown_members(listed_members(alerts)):
         try:
+            if member.position.topic in denied:
+                raise Rejected("this user may not read that topic")
             if member.position not in by_position:
                 raise Rejected("the record is no longer there")
-            found.append(_exhibit(member, by_position[member.position], reader, accounts, settings))
+            record = by_position[member.position]
+            found.append(_exhibit(member, record, reader, disclosed, settings))
         except Rejected as error:
             found.append(Exhibit(member, lost=str(error)))
-    return sorted(found, key=lambda exhibit: exhibit.member.time_ms)
+    return sorted(found, key=lambda exhibit: _order(exhibit.member))
+
+
+@dataclass(frozen=True)
+class _Disclosed:
+    """What the alerts show openly. Anything else in a record may be hidden behind a pseudonym."""
+
+    accounts: set[str]
+    sources: set[str]
+    calls: set[str]
+
+    @classmethod
+    def by(cls, alerts: list[Alert]) -> "_Disclosed":
+        return cls(
+            {account for alert in alerts for account in alert.accounts},
+            {source for alert in alerts for source in alert.sources},
+            {call for alert in alerts for call in alert.calls},
+        )
 
 
 def _exhibit(
-    member: Member, record: Record, reader: Reader, accounts: set[str], settings: Settings
+    member: Member, record: Record, reader: Reader, disclosed: _Disclosed, settings: Settings
 ) -> Exhibit:
     reading = reader.read(record)
     if reading is None:
@@ -79,14 +103,29 @@ def _exhibit(
     if member.id and member.id not in (query_id, short(query_id)):
         raise Rejected("another record is there now")
     if not member.id:
-        # CEF lists only positions. An account that the alert hid under a pseudonym stays hidden.
+        # CEF does not say which account, source and call go with each position.
         time_ms = record.received_ms if query.time is None else epoch_ms(query.time)
-        account = query.speaker if query.speaker in accounts else ""
-        member = Member(
-            min(time_ms, record.received_ms),
-            query_id,
-            account or "",
-            query.source or "",
-            member.position,
+        member = replace(
+            member,
+            time_ms=min(time_ms, record.received_ms),
+            id=query_id,
+            speaker=query.speaker if query.speaker in disclosed.accounts else "",
+            source=query.source if query.source in disclosed.sources else "",
+            call=query.call if query.call in disclosed.calls else "",
         )
-    return Exhibit(member, query.score, query.accepted, decode_query(query, settings.channel))
+    inline = replace(member, accepted=query.accepted, score=query.score)
+    return Exhibit(_with_result(member, inline), decode_query(query, settings.channel))
+
+
+def _order(member: Member) -> tuple[int, int]:
+    """Members whose times CEF left out stay in the order of their listing."""
+    return member.time_ms, member.position.offset if member.time_ms else 0
+
+
+def _with_result(member: Member, other: Member) -> Member:
+    """The member, with the other's decision and score where it has none."""
+    return replace(
+        member,
+        accepted=other.accepted if member.accepted is None else member.accepted,
+        score=other.score if member.score is None else member.score,
+    )

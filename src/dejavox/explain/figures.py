@@ -30,9 +30,9 @@ def timeline(exhibits: Sequence[Exhibit], accounts: list[str]) -> str:
 
 
 def scores(exhibits: Sequence[Exhibit]) -> str:
-    figure = pages.new_figure(height=2.6)
+    figure, given = pages.new_figure(height=2.6), [e.member.score for e in exhibits]
     axes = figure.subplots()
-    _over_time(axes, exhibits, [np.nan if e.score is None else e.score for e in exhibits])
+    _over_time(axes, exhibits, [np.nan if score is None else score for score in given])
     axes.set(ylabel="Verifier's score")
     return pages.image(figure)
 
@@ -87,7 +87,7 @@ def _over_time(axes: Axes, exhibits: Sequence[Exhibit], values: Sequence[float])
     units = (("Hours", 3600), ("Minutes", 60))
     unit, size = next((u for u in units if elapsed[-1] >= 3 * u[1]), ("Seconds", 1))
     for decision, (label, colour, marker) in _DECISIONS.items():
-        if chosen := [n for n, e in enumerate(exhibits) if e.accepted is decision]:
+        if chosen := [n for n, e in enumerate(exhibits) if e.member.accepted is decision]:
             x, y = elapsed[chosen] / size, np.array(values)[chosen]
             axes.plot(x, y, marker, color=colour, label=label)
     axes.set(xlabel=f"{unit} after the first member")

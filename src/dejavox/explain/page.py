@@ -7,16 +7,19 @@ from datetime import UTC, datetime
 import numpy as np
 
 from dejavox import pages, thresholds
+from dejavox.alerts.board import Standing
 from dejavox.alerts.reading import Alert
-from dejavox.explain import evidence, figures
-from dejavox.explain.case import Exhibit
+from dejavox.alerts.terms import distinct
+from dejavox.explain import advice, evidence, figures
+from dejavox.explain.case import Exhibit, listed_members
 from dejavox.explain.comparison import compare
 
 # Shown as escapes: in a sender's text they could reverse an account's name, or hide in it.
 _UNSEEN = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u200b\u2028-\u202e\u2066-\u2069]")
+_NAMES_SHOWN = 200
 
 
-def render(alerts: list[Alert], exhibits: list[Exhibit]) -> str:
+def render(standing: Standing, alerts: list[Alert], exhibits: list[Exhibit]) -> str:
     timed = [exhibit for exhibit in exhibits if exhibit.member.time_ms]
     accounts = Counter(exhibit.member.speaker for exhibit in timed)
     clips = [(n, e.samples) for n, e in enumerate(exhibits, 1) if e.samples is not None]
@@ -34,19 +37,56 @@ def render(alerts: list[Alert], exhibits: list[Exhibit]) -> str:
             repeat = evidence.of_a_repeat()
             image = figures.waveforms(found, repeat, (first_number, last_number))
             pair |= {"evidence": found, "repeat": repeat, "waveforms": image}
+    listed = listed_members(alerts)
+    accepted = [(n, e.member) for n, e in enumerate(exhibits, 1) if e.member.accepted]
     page = pages.render(
         "explain.html",
-        alerts=alerts,
-        finding=alerts[-1],
+        alerts=_turning_points(alerts),
+        finding=standing.alert,
+        steps=advice.next_steps(standing.alert, any_accepted=bool(accepted)),
+        listed=len(listed),
+        accepted=accepted,
+        more_accepted=sum(bool(member.accepted) for member in listed) - len(accepted),
+        any_decided=any(e.member.accepted is not None for e in exhibits),
+        targeted=len(standing.accounts),
+        others=_not_shown(alerts, exhibits, standing),
+        names_shown=_NAMES_SHOWN,
         exhibits=exhibits,
         accounts=accounts,
         timeline=timed and figures.timeline(timed, list(accounts)),
-        scores=any(e.score is not None for e in timed) and figures.scores(timed),
+        scores=any(e.member.score is not None for e in timed) and figures.scores(timed),
         pair=pair,
         when=_when,
         waveform_z=thresholds.WAVEFORM_Z,
     )
     return _UNSEEN.sub(lambda found: found[0].encode("unicode_escape").decode(), page)
+
+
+def _turning_points(alerts: list[Alert]) -> list[Alert]:
+    """The alerts that changed the kind, the severity or the count's digits, and the last one."""
+    points: dict[tuple[str, str, str, int], Alert] = {}
+    for alert in alerts:
+        activity = "open" if alert.is_open else alert.activity
+        points.setdefault((activity, alert.kind, alert.severity, len(str(alert.count))), alert)
+    # The last alert may be among them already, or may have been delivered twice.
+    shown = {(a.severity, a.count, a.reason, a.is_open): a for a in [*points.values(), alerts[-1]]}
+    return list(shown.values())
+
+
+def _not_shown(
+    alerts: list[Alert], exhibits: list[Exhibit], standing: Standing
+) -> dict[str, list[str]]:
+    """The accounts, sources and calls that the table of members lacks, which may be all."""
+    members = [exhibit.member for exhibit in exhibits]
+    known = {
+        "accounts": (standing.accounts, {m.speaker for m in members}),
+        "sources": (distinct(s for a in alerts for s in a.sources), {m.source for m in members}),
+        "calls": (distinct(c for a in alerts for c in a.calls), {m.call for m in members}),
+    }
+    return {
+        name: [value for value in values if value not in shown]
+        for name, (values, shown) in known.items()
+    }
 
 
 def _when(time_ms: int) -> str:

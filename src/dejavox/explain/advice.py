@@ -1,0 +1,49 @@
+"""What an analyst should do next about a finding."""
+
+from dejavox.alerts.reading import Alert
+from dejavox_schemas.finding import Kind
+
+_STEP_UP = (
+    "Ask for a second factor at these accounts, in a way that looks like an ordinary rejection, "
+    "and do not lock them: an attacker could use that to shut customers out."
+)
+_BROKEN_IN = (
+    "Treat each account that let a member in as taken over: end its sessions, review what was done "
+    "in that call, and reach the customer by another channel."
+)
+_BY_KIND: dict[str, str] = {
+    Kind.PROBING: f"Somebody is adjusting one recording until the verifier accepts it. {_STEP_UP}",
+    Kind.REPLAY: (
+        "Find the first call that held this recording, which may be the customer's own. If the "
+        "sender is a monitor of yours, put it on the allow-list. Otherwise somebody has a "
+        f"recording of the customer. {_STEP_UP}"
+    ),
+    Kind.ONE_SHOT: (
+        "Listen to the flagged calls. One flag is often a noisy line, but several at one account "
+        f"suggest a prepared adversarial example. {_STEP_UP}"
+    ),
+    Kind.UNSCORABLE: (
+        "Probing would not be seen in these queries. Run dejavox doctor to learn why they cannot "
+        "be checked. If the verifier can read audio that Dejavox cannot, make it refuse that audio."
+    ),
+    Kind.BACKGROUND: (
+        "Nobody is flagged. Listen to one of the calls. If the shared sound is your own prompt or "
+        "hold music, keep it out of the audio that the verifier gets, or put it on the allow-list."
+    ),
+}
+
+
+def next_steps(finding: Alert, *, any_accepted: bool) -> list[str]:
+    if finding.merged_into:
+        return [f"Go on with the finding that it joined: dejavox explain {finding.merged_into}"]
+    if finding.kind not in _BY_KIND or finding.severity == "informational":
+        return ["Nothing needs doing."]
+    is_attack = finding.kind in (Kind.PROBING, Kind.REPLAY, Kind.ONE_SHOT)
+    if finding.dismissed_by:
+        return ["Nothing, if the dismissal was right. If the campaign grows, a new finding opens."]
+    steps = [_BROKEN_IN] if is_attack and (any_accepted or finding.severity == "critical") else []
+    steps.append(_BY_KIND[finding.kind])
+    if finding.is_open:
+        command = f'dejavox dismiss {finding.uid[:8]} --reason "..."'
+        steps.append(f"If it is harmless, close it: {command}")
+    return steps
