@@ -136,3 +136,62 @@ def test_files_need_no_broker(tmp_path, capsys):
     assert main(["doctor", str(tmp_path / "good.jsonl")]) == 0
     assert capsys.readouterr().out.endswith("Nothing to fix.\n")
     assert main(["doctor", str(tmp_path / "bad.jsonl")]) == 1
+
+
+ASKED = [record(x, f"q{n}", type="request") for n, x in enumerate(CLIPS)]
+
+
+def results(count=3, prefix="q", **fields):
+    events = [{"type": "done", "ref": f"{prefix}{n}", "outcome": "pass"} for n in range(count)]
+    return [orjson.dumps(event | fields) for event in events]
+
+
+MAPPED = {"fields": {"id": "ref", "accepted": "outcome"}}
+
+
+def test_results_are_joined_and_are_neither_filtered_nor_rejected():
+    values = [*results(), *ASKED]
+    said = remarks(values, "ok", results=MAPPED, filter={"type": "request"})
+    assert "3 were read, 3 were results, 0 filtered out and 0 rejected" in said
+    assert "3 of 3 sampled queries found their results." in said
+    assert remarks(values, results=MAPPED) == ""
+    assert "accepted" not in remarks(values, "note", results=MAPPED)
+    assert "2 of 3 sampled queries" in remarks(ASKED + results(2), "note", results=MAPPED)
+
+
+@pytest.mark.parametrize(
+    ("events", "settings", "advice"),
+    [
+        (results(), {"fields": {"accepted": "outcome"}}, 'Try id = "body.ref" under [results.f'),
+        (results(), {"fields": {"id": "ref"}}, "no decision or score. Map accepted under [results"),
+        (results(), MAPPED | {"filter": {"type": "end"}}, "leaves it out: its type is 'done'"),
+        (results(outcome="GREEN", score=1), MAPPED, "If 'GREEN' stands for a decision"),
+        (results(outcome="GREEN"), MAPPED, "If 'GREEN' stands for a decision"),
+        (results(tenant="other"), MAPPED, "gives another tenant"),
+        (results(prefix="z"), MAPPED, "The results name other ids."),
+        ([], MAPPED, "No record is a result."),
+    ],
+)
+def test_why_queries_find_no_results(events, settings, advice):
+    assert advice in remarks(ASKED + events, results=settings)
+
+
+def test_queries_that_no_result_could_join():
+    assert "No query has an id" in remarks(map(record, CLIPS), results={})
+    misread = [orjson.dumps(orjson.loads(nested(x)) | {"score": 1}) for x in CLIPS]
+    assert 'Try audio = "body.media.wav"' in remarks(misread, results={})
+
+
+def test_a_hint_for_results_that_the_settings_do_not_read():
+    assert 'add [results], with id = "body.ref"' in remarks(ASKED + results(), "note")
+    assert "[results]" not in remarks(ASKED + results(prefix="z"), "note")
+
+
+@pytest.mark.parametrize("order", ["qr", "rq"])
+def test_results_are_found_in_files_beyond_the_sample(tmp_path, capsys, order):
+    (tmp_path / "q").write_bytes(b"\n".join(ASKED))
+    (tmp_path / "r").write_bytes(b"\n".join(results(40, "z") + results()))
+    (tmp_path / "c").write_text('[results.fields]\nid = "ref"\naccepted = "outcome"')
+    files = [str(tmp_path / name) for name in order]
+    assert main(["doctor", *files, "--sample", "2", "--config", str(tmp_path / "c")]) == 0
+    assert "2 of 2 sampled queries found their results." in capsys.readouterr().out

@@ -2,27 +2,26 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from itertools import chain
 
 from dejavox import limits
 from dejavox.audio import RATE, Samples
 from dejavox.audio.decode import decode_query
+from dejavox.cli import result_advice
 from dejavox.cli.encoding_advice import better_encoding
+from dejavox.cli.remarks import Level, Remark
 from dejavox.errors import Rejected
 from dejavox.ingest import chunks, hints
-from dejavox.ingest.fields import Reading
+from dejavox.ingest.fields import NO_AUDIO, Reading, ResultReading
 from dejavox.ingest.records import Reader, Record
 from dejavox.ingest.text import as_text
 from dejavox.ingest.times import epoch_ms
 from dejavox.settings import Settings
 from dejavox.stages.fingerprint import Fingerprinter
 from dejavox_schemas.public import Query
-
-Level = Literal["ok", "note", "FIX"]
-Remark = tuple[Level, str]
 
 _WITHOUT = {
     "speaker": "alerts will name no account, and faint copies at one account may be missed",
@@ -55,13 +54,20 @@ class _Heard:
     scored: bool
 
 
-def diagnose(records: Sequence[Record], settings: Settings) -> Iterator[Remark]:
+def diagnose(
+    records: Sequence[Record], settings: Settings, further: Iterable[Record] = ()
+) -> Iterator[Remark]:
+    """`further` has more records in which to look for the results of the sample's queries."""
     reader, fingerprinter = Reader(settings), Fingerprinter(settings.rules, b"doctor")
     readings: list[tuple[Record, Reading]] = []
     heard: list[_Heard] = []
     refused: list[tuple[Record, str]] = []
+    results: list[Record] = []
+    filtered: list[Record] = []
     for record in records:
-        if (reading := reader.read(record)) is None:
+        reading = reader.read_event(record)
+        if reading is None or isinstance(reading, ResultReading):
+            (filtered if reading is None else results).append(record)
             continue
         readings.append((record, reading))
         result, samples = fingerprinter.with_samples(reading, record.position, record.received_ms)
@@ -70,14 +76,17 @@ def diagnose(records: Sequence[Record], settings: Settings) -> Iterator[Remark]:
         else:
             heard.append(_Heard(record, reading.query, samples, result.outcome == "scored"))
 
-    filtered = len(records) - len(heard) - len(refused)
+    if len(results) == len(records):
+        yield result_advice.only_results(results, reader, settings)
+        return
+    as_results = f" {len(results)} were results," if results else ""
     yield (
         "ok" if heard else "FIX",
-        f"Of {len(records)} records, {len(heard)} were read, {filtered} filtered out and "
-        f"{len(refused)} rejected.",
+        f"Of {len(records)} records, {len(heard)} were read,{as_results} {len(filtered)} filtered "
+        f"out and {len(refused)} rejected.",
     )
-    if filtered == len(records):
-        yield "FIX", hints.filter_hint(records, reader, settings)
+    if not readings:
+        yield "FIX", hints.filter_hint(filtered, reader, settings)
     if refused:
         # A few bad records are the senders' fault, and more than that are the settings'.
         level: Level = "FIX" if 10 * len(refused) > len(heard) else "note"
@@ -105,6 +114,12 @@ def diagnose(records: Sequence[Record], settings: Settings) -> Iterator[Remark]:
             heard, {name for _, r in readings for name in r.dropped}, reader, settings
         )
         yield from _clock(heard)
+        asked = [(h.record, h.query) for h in heard]
+        if settings.results:
+            yield from result_advice.join(asked, chain(records, further), reader, settings)
+        else:
+            without_audio = [record for record, reason in refused if reason == NO_AUDIO]
+            yield from result_advice.unread_results(asked, filtered + without_audio, reader)
 
 
 def _dropped(
@@ -153,7 +168,8 @@ def _fields(
             hint = hints.path_hint(path, heard[0].record, reader)
             yield "FIX", f"No record has a value at {path}, where fields.{name} points. {hint}"
     for name, loss in _WITHOUT.items():
-        if name not in found and name not in settings.fields:
+        comes_later = name == "accepted" and settings.results
+        if name not in found and name not in settings.fields and not comes_later:
             yield "note", f"No record gives {name}, so {loss}. Map it under [fields]."
     if settings.channel is None:
         with suppress(Rejected):

@@ -2,18 +2,22 @@
 
 import argparse
 import asyncio
-import itertools
-from collections.abc import Iterator
+import time
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 
 from dejavox.cli import config
-from dejavox.cli.diagnosis import Remark, diagnose
+from dejavox.cli.diagnosis import diagnose
+from dejavox.cli.remarks import Remark
+from dejavox.cli.result_advice import SEARCHED
 from dejavox.cli.terminal import printable
 from dejavox.errors import DejavoxError
-from dejavox.ingest.files import Inputs
-from dejavox.ingest.records import Record
+from dejavox.ingest.fields import ResultReading
+from dejavox.ingest.files import Inputs, now_ms
+from dejavox.ingest.records import Reader, Record
 from dejavox.settings import Settings
 from dejavox.state.deployment import Deployment
-from dejavox_streams import checkup, connection, facts
+from dejavox_streams import checkup, connection, facts, lookup
 from dejavox_streams.records import to_record
 from dejavox_streams.topics import Topics
 
@@ -21,6 +25,9 @@ _MADE_SECRET = (
     "A secret that Dejavox makes itself lies in the cluster beside the data, in {}. Whoever can "
     "read that topic can open the sealed state. Set DEJAVOX_SECRET when you start a deployment."
 )
+# A result may bear an earlier time than its query, if two machines' clocks differ.
+_RESULT_LEAD_MS = 60_000
+_RESULT_WAIT_MS = 5_000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
     if options.sample < 1:
         raise DejavoxError("--sample must be 1 or more.")
     if options.paths:
-        remarks = _records(list(itertools.islice(Inputs(options.paths), options.sample)), settings)
+        remarks = _files(Inputs(options.paths), settings, options.sample)
     else:
         remarks = _cluster(settings, options.sample)
     to_fix = 0
@@ -53,8 +60,31 @@ def _cluster(settings: Settings, sample: int) -> Iterator[Remark]:
     protocol = connection.client_options(settings)["security_protocol"]
     yield "ok", f"Connected to {settings.broker} over {protocol}. Brokers: {brokers}."
     yield from _guarded(_topics(settings))
-    records = asyncio.run(checkup.latest_queries(settings, sample))
-    yield from _records([to_record(record) for record in records], settings)
+    records = list(map(to_record, asyncio.run(checkup.latest_queries(settings, sample))))
+    with closing(_around(records, settings)) as further:
+        yield from _records(records, settings, further)
+
+
+def _around(sample: list[Record], settings: Settings) -> Generator[Record, None, None]:
+    """The records that could be the sample's results. It is read only while some are missing."""
+    topic, times = Topics(settings).results, [record.received_ms for record in sample]
+    yield from lookup.newest(settings, topic, SEARCHED, min(times) - _RESULT_LEAD_MS)
+    # On a busy topic the whole sample is so new that the verifier may still be at work on it.
+    if (wait_ms := max(times) + _RESULT_WAIT_MS - now_ms()) > 0:
+        time.sleep(wait_ms / 1000)
+        yield from lookup.newest(settings, topic, SEARCHED, max(times))
+
+
+def _files(inputs: Inputs, settings: Settings, sample: int) -> Iterator[Remark]:
+    """Results do not use up the sample, since a file of them may come before the queries."""
+    reader, rest, records = Reader(settings), iter(inputs), list[Record]()
+    most = sample + SEARCHED
+    for record in rest:
+        records.append(record)
+        sample -= not (settings.results and isinstance(reader.read_event(record), ResultReading))
+        if not sample or len(records) >= most:
+            break
+    yield from _records(records, settings, rest)
 
 
 def _topics(settings: Settings) -> Iterator[Remark]:
@@ -77,9 +107,11 @@ def _topics(settings: Settings) -> Iterator[Remark]:
         yield "note", _MADE_SECRET.format(Topics(settings).deployment)
 
 
-def _records(records: list[Record], settings: Settings) -> Iterator[Remark]:
+def _records(
+    records: list[Record], settings: Settings, further: Iterable[Record]
+) -> Iterator[Remark]:
     if records:
-        yield from diagnose(records, settings)
+        yield from diagnose(records, settings, further)
     else:
         yield "note", "There are no records yet, so the mapping is unchecked."
 

@@ -2,66 +2,66 @@
 
 import argparse
 import math
-from collections.abc import Iterator
-from contextlib import closing
+import shlex
 from pathlib import Path
 from typing import Any
 
-from dejavox.audio import Samples
-from dejavox.audio.decode import decode_query
 from dejavox.cli import config
 from dejavox.cli.terminal import progress_bar, say
+from dejavox.cli.traffic_sample import from_files, from_topic
 from dejavox.errors import DejavoxError
-from dejavox.ingest.files import Inputs
-from dejavox.ingest.records import Reader, Record
 from dejavox.lab import tune
-from dejavox.lab.material import QUERY_SAMPLES, Material
-from dejavox.runtime.decoder_pool import DecoderPool
-from dejavox.settings import Settings
+from dejavox.lab.material import Material
 
 _ATTACKS = 20
+_NEWEST = 10_000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "paths", nargs="+", metavar="PATH", help="genuine queries, as scan takes them"
+        "paths", nargs="*", metavar="PATH", help="genuine queries, as scan takes them [the topic]"
+    )
+    parser.add_argument(
+        "--newest", metavar="COUNT", type=int, help=f"how many records of the topic [{_NEWEST}]"
     )
     parser.add_argument("--rate", type=float, default=1e-3, help="false alerts per query [0.001]")
     parser.add_argument(
         "--out", type=Path, default=Path("thresholds.toml"), help="[thresholds.toml]"
     )
-    config.add_flags(parser, *config.DETECTION, *config.RECORDS)
+    config.add_flags(parser, *config.KAFKA, *config.DETECTION, *config.RECORDS)
 
 
 def run(options: argparse.Namespace) -> int:
     settings, rate = config.load(options), options.rate
     if not 0 < rate < 1:
         raise DejavoxError("--rate must be between 0 and 1, such as 0.001.")
-    first: list[Record] = []
-
-    def keeping_some(records: Inputs) -> Iterator[Record]:
-        for record in records:
-            if len(first) < 5 * _ATTACKS:
-                first.append(record)
-            yield record
-
-    with closing(DecoderPool(settings, (settings.secret or "tune").encode())) as decoder:
-        fingerprints = list(decoder(keeping_some(Inputs(options.paths))))
-    traffic = [fingerprint for fingerprint in fingerprints if fingerprint.outcome == "scored"]
-    scored = [
-        record for record, f in zip(first, fingerprints, strict=False) if f.outcome == "scored"
-    ]
-    if len(scored) < 2:
-        raise DejavoxError("There are too few readable queries with speech to tune on.")
+    if options.newest is not None and (options.paths or options.newest < 1):
+        raise DejavoxError("--newest must be 1 or more, and is for a topic, so give no PATH.")
+    settings_files = config.files(options)
+    if options.out.resolve() in [path.resolve() for path in settings_files]:
+        raise DejavoxError(
+            f"{options.out} is one of the settings files, and would be overwritten. Leave it out "
+            f"of --config, or give another --out."
+        )
+    if options.paths:
+        sample = from_files(settings, options.paths)
+    else:
+        sample = from_topic(settings, options.newest or _NEWEST)
+    if len(clips := sample.clips) < 2:
+        raise DejavoxError(
+            "There are too few readable queries with speech to tune on. `dejavox doctor` says why."
+        )
     with progress_bar("thresholds") as progress:
-        rungs = tune.ladder(traffic, settings.rules, progress.update)
+        rungs = tune.ladder(sample.traffic(), settings.rules, progress.update)
     chosen = tune.choose(rungs, rate)
-    clips = _decoded(scored, settings)
     count = min(_ATTACKS, len(clips) // 2)
     costs = tune.cost(Material("yours", clips[:count], clips[count:]), settings.rules, chosen.rules)
 
-    unscored = len(fingerprints) - len(traffic)
-    lines = [f"From {len(traffic):,} genuine queries ({unscored:,} more were not scored):"]
+    queries, results = len(sample.queries), len(sample.results)
+    joined = f", {results:,} with late results" if settings.results else ""
+    lines = [
+        f"From {queries:,} genuine queries{joined} ({sample.unscored:,} more were not scored):"
+    ]
     lines += [
         f"  {'>' if rung is chosen else ' '} {rung.step:4.2f} x thresholds: {rung.findings} false "
         f"findings, at most {rung.bound:.2g} a query at 95% confidence"
@@ -84,13 +84,10 @@ def run(options: argparse.Namespace) -> int:
         "".join(f"{line}\n" for line in (*(f"# {text}" for text in lines), *values))
     )
     print(*lines, *values, sep="\n")
-    say(f"Wrote {options.out}. Pass it as --config, or copy its values to your settings file.")
+    flags = [word for path in (*settings_files, options.out) for word in ("--config", str(path))]
+    say(f"Wrote {options.out}. Give it after any other settings file: {shlex.join(flags)}")
+    say("Workers take new thresholds when all of them restart, or after `dejavox topics change`.")
     return 0
-
-
-def _decoded(records: list[Record], settings: Settings) -> list[Samples]:
-    queries = [reading.query for reading in map(Reader(settings).read, records) if reading]
-    return [decode_query(query, settings.channel)[:QUERY_SAMPLES] for query in queries]
 
 
 def _cell(result: dict[str, Any]) -> str:

@@ -30,8 +30,11 @@ class Rung:
 def ladder(
     traffic: Sequence[Fingerprint], rules: Rules, progress: Callable[[], object]
 ) -> list[Rung]:
-    """Every probing finding counts as false. Replays do not depend on a threshold."""
-    rungs = []
+    """Every probing finding counts as false. Replays do not depend on a threshold.
+
+    The traffic may hold late results among its queries.
+    """
+    rungs, queries = [], sum(fingerprint.outcome == "scored" for fingerprint in traffic)
     for step in _STEPS:
         stepped = dataclasses.replace(
             rules,
@@ -43,7 +46,7 @@ def ladder(
         for fingerprint in traffic:
             bench.show(fingerprint)
         findings = sum(finding.kind is Kind.PROBING for finding in bench.findings())
-        rungs.append(Rung(step, stepped, findings, rate_at_most(findings, len(traffic))))
+        rungs.append(Rung(step, stepped, findings, rate_at_most(findings, queries)))
         progress()
     return rungs
 

@@ -1,0 +1,87 @@
+"""The user's traffic as `tune` needs it: fingerprints, and a few clips. It is only in memory."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from dejavox.audio import Samples
+from dejavox.audio.decode import decode_query
+from dejavox.cli.terminal import progress_bar
+from dejavox.ingest.files import Inputs
+from dejavox.ingest.records import Reader, Record
+from dejavox.lab.material import QUERY_SAMPLES
+from dejavox.runtime.decoder_pool import DecoderPool
+from dejavox.settings import Settings
+from dejavox_schemas.internal import Fingerprint
+from dejavox_streams import lookup
+from dejavox_streams.topics import Topics
+
+_CLIPS = 100
+# A topic of results may hold other events too.
+_RESULTS_PER_QUERY = 4
+
+
+class Sample:
+    def __init__(self, settings: Settings) -> None:
+        # The one-shot check has no part in these thresholds, so its model is not loaded.
+        self._settings = replace(settings, model=None, calibration=None, enrol=None, role="all")
+        self.queries: list[Fingerprint] = []
+        """Those that were scored."""
+        self.unscored = 0
+        self.clips: list[Samples] = []
+        """The beginnings of the first queries, to simulate attacks with."""
+        self._results: dict[str, Fingerprint] = {}
+
+    def add(self, records: Iterable[Record]) -> None:
+        """A record is held only until its fingerprint comes back."""
+        settings, waiting = self._settings, deque[Record]()
+        reader, secret = Reader(settings), (settings.secret or "tune").encode()
+
+        def held() -> Iterator[Record]:
+            for record in records:
+                waiting.append(record)
+                yield record
+
+        with closing(DecoderPool(settings, secret)) as decoder, progress_bar("records") as progress:
+            for fingerprint in decoder(held()):
+                record = waiting.popleft()
+                progress.update()
+                self.unscored += fingerprint.outcome in ("rejected", "unscorable")
+                if fingerprint.result:
+                    self._results.setdefault(fingerprint.id, fingerprint)
+                elif fingerprint.outcome == "scored":
+                    self.queries.append(fingerprint)
+                    if len(self.clips) < _CLIPS and (reading := reader.read(record)):
+                        samples = decode_query(reading.query, settings.channel)
+                        self.clips.append(samples[:QUERY_SAMPLES].copy())
+
+    @property
+    def results(self) -> list[Fingerprint]:
+        """The late results that belong to the queries."""
+        return [self._results[query.id] for query in self.queries if query.id in self._results]
+
+    def traffic(self) -> list[Fingerprint]:
+        """In order of time, which a topic's partitions are not. Each result follows its query."""
+        queries = sorted(self.queries, key=lambda f: f.query.time_ms if f.query else 0)
+        return [each for query in queries for each in (query, self._results.get(query.id)) if each]
+
+
+def from_files(settings: Settings, paths: Sequence[str]) -> Sample:
+    sample = Sample(settings)
+    sample.add(Inputs(paths))
+    return sample
+
+
+def from_topic(settings: Settings, count: int) -> Sample:
+    """The newest records. The reader joins no group and commits nothing."""
+    sample, topics = Sample(settings), Topics(settings)
+
+    def records() -> Iterator[Record]:
+        yield from lookup.newest(settings, topics.queries, count)
+        if topics.results != topics.queries:
+            yield from lookup.newest(settings, topics.results, _RESULTS_PER_QUERY * count)
+
+    sample.add(records())
+    return sample
