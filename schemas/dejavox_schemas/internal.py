@@ -202,6 +202,12 @@ class Dismissal(Struct, frozen=True, array_like=True, tag=12):
     by: str
 
 
+class Enquiry(Struct, frozen=True, array_like=True, tag=13):
+    """`dejavox serve` was asked about a query again. This only gets its verdict into a receipt."""
+
+    query: QueryInfo
+
+
 class Link(IntEnum):
     """Why two queries belong together."""
 
@@ -273,7 +279,7 @@ class Fingerprint(Struct, frozen=True):
 
 
 ForCluster = Posting | KeyPosting | Referral | Comparison | Awaited | Result | Answer
-ForCampaign = Match | OneShotResult | Decision | Unchecked | Dismissal
+ForCampaign = Match | OneShotResult | Decision | Unchecked | Dismissal | Enquiry
 Message = ForCluster | ForCampaign | Tick
 
 

@@ -26,6 +26,7 @@ from dejavox_schemas.internal import (
     Comparison,
     Decision,
     Dismissal,
+    Enquiry,
     Fingerprint,
     ForCampaign,
     ForCluster,
@@ -91,7 +92,13 @@ class Partitioning:
                 return [Place(Stream.POSTINGS, int.from_bytes(key) % self.partitions)]
             case Referral(new=address) | Comparison(old=address) | Answer(address):
                 return [Place(Stream.POSTINGS, address.partition)]
-            case Match(new=query) | OneShotResult(query) | Decision(query) | Unchecked([query, *_]):
+            case (
+                Match(new=query)
+                | OneShotResult(query)
+                | Decision(query)
+                | Enquiry(query)
+                | Unchecked([query, *_])
+            ):
                 number = hashing.number(query.tenant) % self.campaign_partitions
                 return [Place(Stream.MATCHES, number)]
             case Dismissal():

@@ -13,11 +13,21 @@ from dejavox.runtime import format_1
 from dejavox.runtime.partition import Clock, Partition
 from dejavox.runtime.topology import Partitioning, Place, Stream
 from dejavox.stages import hashing
-from dejavox.stages.outputs import Output
+from dejavox.stages.outputs import Output, Redelivered
 from dejavox.state.deployment import History
 from dejavox.state.seal import NotAuthentic
 from dejavox_schemas.finding import Finding
-from dejavox_schemas.internal import Match, Message, OneShotResult, Parcel, Receipt, Tick, Ticket
+from dejavox_schemas.internal import (
+    Enquiry,
+    Match,
+    Message,
+    OneShotResult,
+    Parcel,
+    Posting,
+    Receipt,
+    Tick,
+    Ticket,
+)
 from dejavox_schemas.public import DeadLetter, Verdict
 
 _RECORD_BYTES = 512 * 2**10
@@ -54,6 +64,9 @@ class Wire:
             if outputs and isinstance(outputs[-1], Tick):
                 want_a_tick.add(partition.number)
             if ticket:
+                # A query that comes again may be in a finding only through later ones.
+                if Redelivered() in outputs:
+                    outputs += [Enquiry(m.query) for m in parcel.messages if isinstance(m, Posting)]
                 sent, steps = self.serialise_for(ticket, outputs)
                 verdict = _verdict(partition, parcel.messages, ticket)
                 receipt = msgspec.msgpack.encode(
@@ -145,6 +158,7 @@ def _verdict(partition: Partition, messages: list[Message], ticket: Ticket) -> V
     """On the ticket's query, if these messages have brought it to the campaign stage."""
     for message in messages:
         match message:
-            case Match(new=query) | OneShotResult(query) if query.query_hash == ticket.query_hash:
-                return partition.campaigns.verdict_for(query)
+            case Match(new=query) | OneShotResult(query) | Enquiry(query):
+                if query.query_hash == ticket.query_hash:
+                    return partition.campaigns.verdict_for(query)
     return None

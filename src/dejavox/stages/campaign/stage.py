@@ -16,6 +16,7 @@ from dejavox.state.table import Table
 from dejavox_schemas.internal import (
     Decision,
     Dismissal,
+    Enquiry,
     Match,
     Message,
     OneShotResult,
@@ -49,6 +50,8 @@ class CampaignStage:
                 return self._on_one_shot_result(message, time_ms)
             case Dismissal():
                 return self.findings.dismiss(message, time_ms)
+            case Enquiry():
+                return []
             case _:
                 return self._on_tick(time_ms)
 
