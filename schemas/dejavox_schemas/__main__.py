@@ -1,4 +1,4 @@
-"""Write the JSON Schemas of the public records: `python -m dejavox_schemas FOLDER`."""
+"""Write the JSON Schemas and the OpenAPI file: `python -m dejavox_schemas FOLDER`."""
 
 import sys
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 import orjson
 
+from dejavox_schemas import openapi
 from dejavox_schemas.ocsf import DetectionFinding
 from dejavox_schemas.public import DeadLetter, Dismissal, Query, Verdict
 
@@ -21,9 +22,12 @@ _RECORDS = {
 def export(folder: Path) -> None:
     for name, record in _RECORDS.items():
         schema = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-        schema |= msgspec.json.schema(record)
-        text = orjson.dumps(schema, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
-        (folder / f"{name}.schema.json").write_bytes(text)
+        _write(folder / f"{name}.schema.json", schema | msgspec.json.schema(record))
+    _write(folder / "openapi.json", openapi.document())
+
+
+def _write(path: Path, document: object) -> None:
+    path.write_bytes(orjson.dumps(document, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE))
 
 
 if __name__ == "__main__":

@@ -112,7 +112,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1)] | None,
         _about("Of new topics; else 3, or as many as there are brokers"),
     ] = None
-    listen: Annotated[str | None, _about("HOST:PORT or PORT for health and metrics")] = None
+    listen: Annotated[
+        str | None, _about("HOST:PORT or PORT for HTTP: health, metrics, `serve`")
+    ] = None
     tls: Annotated[
         bool | None, _about("Encrypt; on by default with SASL or any of the TLS files")
     ] = None
@@ -125,6 +127,18 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     sasl_user: Annotated[str | None, _about("For SASL")] = None
     sasl_password: Annotated[str | None, _about("For SASL", secret=True)] = None
+
+    # The HTTP server.
+    serve_token: Annotated[
+        str | None, _about("What callers must send; needed off loopback", secret=True)
+    ] = None
+    serve_cert: Annotated[str | None, _about("A PEM certificate chain, for HTTPS")] = None
+    serve_key: Annotated[str | None, _about("That certificate's key file")] = None
+    serve_key_password: Annotated[str | None, _about("For that key", secret=True)] = None
+    deadline_ms: Annotated[
+        int, _about("After this long, the answer is `unchecked`", ge=1, le=60_000)
+    ] = 1_000
+    max_requests: Annotated[int, _about("The most records in hand at once", ge=1)] = 64
 
     # Alerts.
     format: Annotated[Literal["ocsf", "ecs", "cef"], _about("Of alerts")] = "ocsf"
@@ -172,6 +186,8 @@ class Settings(Struct, frozen=True, kw_only=True):
             raise ValueError("the avro envelope needs a registry")
         if self.sasl and not (self.sasl_user and self.sasl_password):
             raise ValueError("sasl needs sasl_user and sasl_password")
+        if self.serve_key and not self.serve_cert:
+            raise ValueError("serve_key needs serve_cert")
         if self.sasl_user and not self.sasl:
             raise ValueError("sasl_user needs sasl, the mechanism")
 

@@ -20,7 +20,10 @@ ALERTS = ("format", "pseudonymise")
 _PREFIX = "DEJAVOX_"
 _NAMES = [*ABOUT, *(f"{name}_file" for name in SECRETS)]
 _TABLES = ("fields", "filter", "decisions", "results")
-_PATHS = ("state", "allow", "calibration", "enrol", "registry_ca", "tls_ca", "tls_cert", "tls_key")
+_PATHS = (
+    *("state", "allow", "calibration", "enrol"),
+    *("registry_ca", "tls_ca", "tls_cert", "tls_key", "serve_cert", "serve_key"),
+)
 _ONNX = ("model", ".onnx")
 # Kubernetes sets these in every pod for a service whose name begins with "dejavox".
 _SERVICE_LINK = re.compile(r"(.*_)?(service_host|service_port(_.*)?|port(_\d+_.*)?)")
@@ -49,6 +52,11 @@ def add_flags(parser: argparse.ArgumentParser, *names: str) -> None:
 
 
 def load(options: argparse.Namespace) -> Settings:
+    return Settings.parse(given(options))
+
+
+def given(options: argparse.Namespace) -> dict[str, Any]:
+    """Only the settings that the user has written, with no defaults."""
     flags = {name: value for name in _NAMES if (value := getattr(options, name, None)) is not None}
     variables = _variables()
     variables.pop("config", None)
@@ -60,7 +68,7 @@ def load(options: argparse.Namespace) -> Settings:
                 if not layer[name]:
                     raise DejavoxError(f"{secret_file} is empty.")
         values |= layer
-    return Settings.parse(values)
+    return values
 
 
 def files(options: argparse.Namespace) -> list[Path]:

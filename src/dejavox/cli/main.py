@@ -13,6 +13,7 @@ from dejavox.errors import DejavoxError
 _COMMANDS = {
     "demo": "mix genuine queries with an attack, and show the catch",
     "run": "run a Kafka worker; start more of them to scale",
+    "serve": "answer POST /v1/check with a verdict, with or without a broker",
     "scan": "detect with no broker, over audio files, folders and JSON Lines",
     "send": "put audio files, folders and JSON Lines on the queries topic",
     "alerts": "follow the alerts topic",

@@ -1,0 +1,52 @@
+"""`dejavox serve`: answers `POST /v1/check` with a verdict."""
+
+import argparse
+import asyncio
+
+from dejavox.cli import config
+from dejavox.cli.terminal import start_logging
+from dejavox.errors import DejavoxError
+from dejavox.runtime.decoder_pool import usable_cores
+from dejavox.server.access import DEFAULT_PORT, Endpoint
+from dejavox.settings import Settings
+
+# One process answers for all of the decoders, and more than this many would outrun it.
+_MOST_JOBS = 4
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        f"It listens on 127.0.0.1:{DEFAULT_PORT} unless told otherwise. If a broker is named, by "
+        f"flag, variable or settings file, it shares the workers' history. If none is, it keeps "
+        f"its own, and prints alerts on standard output."
+    )
+    parser.add_argument("--jobs", type=int, help="decoding processes [one for each core, up to 4]")
+    parser.add_argument("--verbose", action="store_true", help="log aiohttp and aiokafka too")
+    parser.add_argument("--broker", help="HOST:PORT, or several with commas [none: embedded]")
+    config.add_flags(
+        parser,
+        *("listen", "serve_token", "serve_cert", "serve_key", "deadline_ms", "max_requests"),
+        *("name", "state", "allow"),
+        *config.DETECTION,
+        *("model", "calibration", "enrol", "model_token"),
+        *config.RECORDS,
+        *config.ALERTS,
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    given = config.given(options)
+    settings = Settings.parse(given)
+    if options.jobs is not None and options.jobs < 1:
+        raise DejavoxError("--jobs must be 1 or more.")
+    has_broker, endpoint = "broker" in given, Endpoint.of(settings)
+    if options.name and not has_broker:
+        raise DejavoxError("--name picks a deployment on Kafka, so it needs --broker.")
+    if has_broker and (options.state or options.allow):
+        raise DejavoxError("With a broker, --state and --allow belong to the workers.")
+    start_logging(verbose=options.verbose)
+    from dejavox.server.running import serve  # Slow, and not needed for a wrong setting.
+
+    jobs = options.jobs or min(usable_cores(), _MOST_JOBS)
+    asyncio.run(serve(settings, endpoint, jobs, has_broker=has_broker))
+    return 0

@@ -1,0 +1,81 @@
+"""Takes a bounded number of records in hand, and answers each by its deadline."""
+
+import asyncio
+import logging
+import time
+
+from dejavox.errors import DejavoxError
+from dejavox.ingest import chunks
+from dejavox.ingest.records import Record
+from dejavox.server import metrics
+from dejavox.server.decoders import Decoders
+from dejavox.server.inquiry import Answer, Backend, Cause, Inquiry, not_checked
+from dejavox.settings import Settings
+
+log = logging.getLogger("dejavox")
+
+# The records in hand may add up to this much, however few they are.
+_MOST_BYTES = 128 * 2**20
+_LOG_FAILURES_EVERY_S = 10
+
+
+class Checker:
+    def __init__(self, settings: Settings, decoders: Decoders, backend: Backend) -> None:
+        self._settings, self._decoders, self._backend = settings, decoders, backend
+        self._bytes_in_hand: dict[asyncio.Task[None], int] = {}
+        self._chunk_watch, self._quiet_until = chunks.ChunkWatch(), 0.0
+        self.is_open = False
+        metrics.IN_HAND.set_function(lambda: len(self._bytes_in_hand))
+        metrics.READY.set_function(lambda: not self.faults)
+
+    @property
+    def faults(self) -> list[str]:
+        return self._backend.faults + ["The server is starting or stopping."] * (not self.is_open)
+
+    async def check(self, record: Record) -> Answer:
+        """The work outlasts the deadline, or a sender of slow audio would leave no history."""
+        if not self.is_open:
+            return not_checked(Cause.NOT_READY, may_retry=True)
+        sizes = [*self._bytes_in_hand.values(), len(record.value)]
+        if len(sizes) > self._settings.max_requests or sum(sizes) > _MOST_BYTES:
+            return not_checked(Cause.BUSY, may_retry=True)
+        inquiry = Inquiry()
+        task = asyncio.create_task(self._work_on(record, inquiry))
+        self._bytes_in_hand[task] = len(record.value)
+        task.add_done_callback(self._bytes_in_hand.pop)
+        deadline = asyncio.get_running_loop().call_later(
+            self._settings.deadline_ms / 1000, inquiry.give_up, Cause.DEADLINE
+        )
+        try:
+            return await inquiry.answer
+        finally:
+            deadline.cancel()
+
+    async def finish(self, patience_s: float) -> None:
+        """Take no more records, and store those in hand."""
+        self.is_open = False
+        if self._bytes_in_hand:
+            _, late = await asyncio.wait(self._bytes_in_hand, timeout=patience_s)
+            if late:
+                log.error("%d records were still in hand, and may not be stored.", len(late))
+            for task in late:
+                task.cancel()
+
+    async def _work_on(self, record: Record, inquiry: Inquiry) -> None:
+        try:
+            inquiry.fingerprint = fingerprint = await self._decoders.fingerprint(record)
+            for field in fingerprint.dropped:
+                metrics.DROPPED.labels(field).inc()
+            if fingerprint.query and self._chunk_watch.began(fingerprint.reason):
+                log.warning(chunks.ADVICE)
+            if fingerprint.outcome == "filtered":
+                inquiry.give_up(Cause.FILTERED)
+            else:
+                await self._backend.submit(fingerprint, inquiry)
+        except Exception as error:
+            inquiry.give_up(Cause.FAILED)
+            metrics.LOST.inc()
+            if time.monotonic() >= self._quiet_until:
+                self._quiet_until = time.monotonic() + _LOG_FAILURES_EVERY_S
+                is_a_surprise = not isinstance(error, DejavoxError)
+                log.error("A record was not stored. %s", error, exc_info=is_a_surprise)

@@ -1,0 +1,88 @@
+"""Bounds the open connections, and how long each may go without a request. aiohttp does neither."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+from dejavox.server import metrics
+
+SLOW_CLIENT_S = 10
+"""How long a client has for each of its TLS handshake, its first request's headers, and a body."""
+# This is longer than the minute for which most load balancers keep a connection.
+KEEP_ALIVE_S = 75
+# This leaves room for RocksDB's files under the usual limit of 1,024 descriptors.
+_MOST_CONNECTIONS = 512
+
+
+class Connections:
+    def __init__(self, most: int = _MOST_CONNECTIONS, first_request_s: float = SLOW_CLIENT_S):
+        self._most, self._first_request_s = most, first_request_s
+        self._open: set[asyncio.Transport] = set()
+        self._quiet: dict[asyncio.Transport, asyncio.TimerHandle] = {}
+        metrics.CONNECTIONS.set_function(lambda: len(self._open))
+
+    def watching(self, inner: asyncio.Protocol) -> asyncio.Protocol:
+        return _Watched(self, inner)
+
+    @contextmanager
+    def answering(self, transport: asyncio.Transport | None) -> Iterator[None]:
+        """Around a request that has passed the access check. No other earns a longer life."""
+        if transport in self._quiet:
+            self._quiet.pop(transport).cancel()
+        try:
+            yield
+        finally:
+            if transport in self._open:
+                self._start_timer(transport, KEEP_ALIVE_S)
+
+    def add(self, transport: asyncio.Transport) -> None:
+        """At the limit, the quiet connection with the least time left makes room."""
+        self._open.add(transport)
+        self._start_timer(transport, self._first_request_s)
+        if len(self._open) > self._most:
+            others = (each for each in self._quiet if each is not transport)
+            leaving = min(others, key=lambda each: self._quiet[each].when(), default=transport)
+            self._cut_off(leaving, "too_many")
+
+    def remove(self, transport: asyncio.Transport) -> None:
+        self._open.discard(transport)
+        if timer := self._quiet.pop(transport, None):
+            timer.cancel()
+
+    def _start_timer(self, transport: asyncio.Transport, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        self._quiet[transport] = loop.call_later(seconds, self._cut_off, transport, "quiet")
+
+    def _cut_off(self, transport: asyncio.Transport, cause: str) -> None:
+        metrics.CUT_OFF.labels(cause).inc()
+        self.remove(transport)
+        transport.abort()
+
+
+class _Watched(asyncio.Protocol):
+    """Passes everything on to aiohttp's protocol."""
+
+    def __init__(self, connections: Connections, inner: asyncio.Protocol) -> None:
+        self._connections, self._inner = connections, inner
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._inner.connection_made(transport)
+        self._connections.add(self._transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._connections.remove(self._transport)
+        self._inner.connection_lost(error)
+
+    def data_received(self, data: bytes) -> None:
+        self._inner.data_received(data)
+
+    def eof_received(self) -> bool | None:
+        return self._inner.eof_received()
+
+    def pause_writing(self) -> None:
+        self._inner.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._inner.resume_writing()

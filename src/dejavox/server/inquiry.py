@@ -1,0 +1,99 @@
+"""What is known so far about one posted record, and the answer that follows from it."""
+
+import asyncio
+from enum import StrEnum
+from http import HTTPStatus
+from typing import NamedTuple, NoReturn, Protocol
+
+from dejavox.runtime.embedded import unflagged_verdict
+from dejavox_schemas.internal import Fingerprint
+from dejavox_schemas.public import Verdict
+
+
+class Cause(StrEnum):
+    """Why a record was not checked, in words for the caller. The name is a metric's label."""
+
+    DEADLINE = "the deadline passed before the check had finished"
+    RECOVERING = "a worker is still recovering, and had only part of the history"
+    FILTERED = "the filter in the settings leaves this record out"
+    BUSY = "the server has too much work in hand"
+    NOT_READY = "the server is starting or stopping"
+    FAILED = "the server could not pass the record on, and its log says why"
+
+
+class Answer(NamedTuple):
+    status: HTTPStatus
+    verdict: Verdict
+    cause: Cause | None = None
+
+
+def not_checked(cause: Cause, query_id: str = "", *, may_retry: bool = False) -> Answer:
+    """`may_retry` says that the record may not have reached the history."""
+    status = HTTPStatus.SERVICE_UNAVAILABLE if may_retry else HTTPStatus.OK
+    return Answer(status, Verdict(query_id, "unchecked", reason=f"not checked: {cause}"), cause)
+
+
+class Inquiry:
+    """The first call of `finish` or `give_up` fixes the answer, and later calls change nothing."""
+
+    def __init__(self) -> None:
+        self.answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self.fingerprint: Fingerprint | None = None
+        self._flagged: Verdict | None = None
+
+    def flag(self, verdict: Verdict) -> None:
+        """No verdict is stronger than `adversarial`, so that one is answered at once."""
+        self._flagged = max(verdict, self._flagged or verdict, key=_strength)
+        if verdict.verdict == "adversarial":
+            self.finish()
+
+    def finish(self) -> None:
+        """A query has met the whole history, or a late result is safely stored."""
+        fingerprint = self.fingerprint
+        assert fingerprint
+        if fingerprint.outcome != "result":
+            self._settle(Answer(HTTPStatus.OK, self._flagged or unflagged_verdict(fingerprint)))
+        elif fingerprint.reason:
+            rejected = Verdict(fingerprint.id, "rejected", reason=fingerprint.reason)
+            self._settle(Answer(HTTPStatus.OK, rejected))
+        else:
+            reason = "this record is a late result, and has been taken as one"
+            taken = Verdict(fingerprint.id, "unchecked", reason=reason)
+            self._settle(Answer(HTTPStatus.ACCEPTED, taken))
+
+    def give_up(self, cause: Cause) -> None:
+        """A flag stands even if the check is incomplete. Nothing else does."""
+        if self._flagged:
+            self.finish()
+            return
+        fingerprint = self.fingerprint
+        is_result = fingerprint is not None and fingerprint.outcome == "result"
+        query_id = fingerprint.id if fingerprint else ""
+        self._settle(not_checked(cause, query_id, may_retry=is_result or cause is Cause.FAILED))
+
+    def _settle(self, answer: Answer) -> None:
+        if not self.answer.done():
+            self.answer.set_result(answer)
+
+
+class Backend(Protocol):
+    """Where the history is."""
+
+    faults: list[str]
+    """Why it cannot check queries at the moment."""
+
+    async def open(self) -> bytes:
+        """Wait until it can be used. Returns the secret that fingerprints are salted with."""
+
+    async def run(self) -> NoReturn:
+        """Do its background work. A failure here ends the server."""
+
+    async def submit(self, fingerprint: Fingerprint, inquiry: Inquiry) -> None:
+        """Returns once the record is stored. The inquiry may be answered before that, or after."""
+
+    async def close(self) -> None:
+        """It may be called at any time, even if `open` has not finished."""
+
+
+def _strength(verdict: Verdict) -> tuple[bool, int]:
+    return verdict.verdict == "adversarial", verdict.count or 0

@@ -1,0 +1,17 @@
+"""Runs several pieces of work that end together."""
+
+import asyncio
+from collections.abc import Awaitable
+
+
+async def first_of(*work: Awaitable[object]) -> None:
+    """Wait until one ends, and cancel the rest. A failure is raised as it is, and in no group."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()

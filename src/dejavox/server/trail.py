@@ -1,0 +1,33 @@
+"""Follows one query through the workers, by the receipts that they send."""
+
+from collections.abc import Iterable
+
+from dejavox.server.inquiry import Cause, Inquiry
+from dejavox_schemas.internal import Receipt
+
+
+class Trail:
+    """Each record that a query leads to is a *step*, and a receipt names the steps that follow.
+
+    Receipts come in any order, and some come twice. The query has been all the way once every step
+    that was named has a receipt. A receipt that overtakes the one which names it cannot end the
+    trail early, because that other receipt, or one before it, is then still awaited.
+    """
+
+    def __init__(self, inquiry: Inquiry, first_steps: Iterable[int]) -> None:
+        self._inquiry, self._awaited, self._received = inquiry, set(first_steps), set[int]()
+        self._is_partial = False
+
+    def add(self, receipt: Receipt) -> None:
+        self._received.add(receipt.ticket.step)
+        self._awaited.update(step for step in receipt.next_steps if step not in self._received)
+        self._awaited.discard(receipt.ticket.step)
+        self._is_partial |= receipt.is_partial
+        if receipt.verdict:
+            self._inquiry.flag(receipt.verdict)
+        if self._awaited:
+            return
+        if self._is_partial:
+            self._inquiry.give_up(Cause.RECOVERING)
+        else:
+            self._inquiry.finish()

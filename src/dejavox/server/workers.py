@@ -1,0 +1,160 @@
+"""The backend with a broker: fingerprints go to the workers, and their receipts come back."""
+
+import asyncio
+import itertools
+import logging
+import secrets
+from contextlib import AsyncExitStack, suppress
+from typing import NoReturn
+
+from aiokafka.errors import KafkaError, KafkaTimeoutError, MessageSizeTooLargeError
+
+from dejavox.alerts import Formatter
+from dejavox.errors import DejavoxError
+from dejavox.ingest.files import now_ms
+from dejavox.runtime.topology import after_fingerprint, after_one_shot
+from dejavox.runtime.wire import Outgoing, Wire
+from dejavox.server.inquiry import Inquiry
+from dejavox.server.tasks import first_of
+from dejavox.server.trail import Trail
+from dejavox.settings import Settings
+from dejavox.state.deployment import History
+from dejavox_schemas.internal import FORMAT, Fingerprint, Ticket
+from dejavox_schemas.public import DeadLetter
+from dejavox_streams import connection, facts, rights, shared_settings
+from dejavox_streams.topics import Topic, Topics
+
+log = logging.getLogger("dejavox")
+
+_WATCH_EVERY_S, _PATIENCE_S = 2, 5
+
+
+class WorkersBackend:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._topics = settings, Topics(settings)
+        self._trails: dict[int, Trail] = {}
+        self._clients = AsyncExitStack()
+        self._failure: asyncio.Future[NoReturn] = asyncio.get_running_loop().create_future()
+        self.faults: list[str] = []
+
+    async def open(self) -> bytes:
+        settings, history = self._settings, await self._wait_for_deployment()
+        await self._require_rights()
+        if "the record mapping" in shared_settings.differences(settings, history.facts.shared):
+            log.warning(
+                "The record mapping is not the workers'. A query that is also on the topic counts "
+                "once only if both mappings give it the same id, tenant, speaker and audio."
+            )
+        self._wire = Wire(history, Formatter(settings, history.secret), now_ms)
+        self._producer = await self._clients.enter_async_context(connection.producer(settings))
+        self._receipts = await self._clients.enter_async_context(
+            connection.reader(settings, self._topics.receipts)
+        )
+        # The position is fixed before the first query is sent, so that no receipt is passed over.
+        for place, end in (await self._ends()).items():
+            self._receipts.seek(place, end)
+        await self._producer.partitions_for(self._topics.postings)
+        return history.secret
+
+    async def run(self) -> NoReturn:
+        try:
+            await first_of(self._keep_reading(), self._keep_watching(), self._failure)
+        except KafkaError as error:
+            raise DejavoxError(f"Kafka refused a request. {connection.explain(error)}") from None
+        raise AssertionError
+
+    async def submit(self, fingerprint: Fingerprint, inquiry: Inquiry) -> None:
+        outputs = after_fingerprint(fingerprint) + after_one_shot(fingerprint.one_shot)
+        # The caller is told what was wrong, so a server needs no right to the dead letters.
+        outputs = [output for output in outputs if not isinstance(output, DeadLetter)]
+        if fingerprint.query is None:
+            await self._send(self._wire.serialise(outputs))
+            inquiry.finish()
+            return
+        request = secrets.randbits(63)
+        ticket = Ticket(request, fingerprint.query.query_hash, step=request)
+        records, steps = self._wire.serialise_for(ticket, outputs)
+        self._trails[request] = Trail(inquiry, steps)
+        inquiry.answer.add_done_callback(lambda _: self._trails.pop(request))
+        await self._send(records)
+
+    async def close(self) -> None:
+        with suppress(TimeoutError):  # A producer would wait for ever for a broker that is away.
+            await asyncio.wait_for(self._clients.aclose(), _PATIENCE_S)
+
+    async def _send(self, records: list[Outgoing]) -> None:
+        try:
+            deliveries = [
+                await self._producer.send(self._topics.of(r.stream), r.value, r.key, r.partition)
+                for r in records
+            ]
+            await asyncio.gather(*deliveries)
+        except KafkaError as error:
+            # An idempotent producer does not recover from losing its right or its sequence.
+            if not (error.retriable or _is_about_one_send(error) or self._failure.done()):
+                self._failure.set_exception(error)
+            raise DejavoxError(f"Kafka did not take it. {connection.explain(error)}") from None
+
+    async def _keep_reading(self) -> NoReturn:
+        while True:
+            for records in (await self._receipts.getmany(timeout_ms=1000)).values():
+                for record in records if self._trails else ():
+                    receipt = self._wire.open_receipt(record.value or b"")
+                    if receipt and (trail := self._trails.get(receipt.ticket.request)):
+                        trail.add(receipt)
+
+    async def _keep_watching(self) -> NoReturn:
+        """The clients reconnect in silence, so only a question shows that the broker is away."""
+        while True:
+            await asyncio.sleep(_WATCH_EVERY_S)
+            try:
+                await asyncio.wait_for(self._ends(), _PATIENCE_S)
+                faults = []
+            except (KafkaError, TimeoutError):
+                faults = ["Kafka is not answering."]
+            if faults != self.faults:
+                log.warning(faults[0] if faults else "Kafka is answering again.")
+            self.faults = faults
+
+    async def _ends(self) -> dict[object, int]:
+        return dict(await self._receipts.end_offsets(list(self._receipts.assignment())))
+
+    async def _wait_for_deployment(self) -> History:
+        """Servers and workers may be started in any order. Wrong settings are not waited out."""
+        name = self._settings.name
+        for attempt in itertools.count():
+            try:
+                found = await facts.read(self._settings)
+                history = await facts.unlock(self._settings) if found else None
+            except connection.Unreachable as error:
+                self.faults, detail = ["Kafka is not answering."], f"{error}."
+            else:
+                if history and history.facts.format == FORMAT:
+                    self.faults = []
+                    return history
+                self.faults = ["No worker of this release has started the deployment."]
+                detail = (
+                    f"The deployment {name} is an earlier release's: upgrade its workers."
+                    if history
+                    else f"There is no deployment called {name}: check --name, or start a worker."
+                )
+            if attempt % 15 == 0:
+                log.warning("%s Waiting for it.", detail)
+            await asyncio.sleep(1)
+        raise AssertionError
+
+    async def _require_rights(self) -> None:
+        topics = self._topics
+        wanted = {topics.postings: "Write", topics.receipts: "Read"}
+        if self._settings.model:
+            wanted[topics.matches] = "Write"
+        plan = [Topic(name, "", (right,), 1, {}) for name, right in wanted.items()]
+        async with connection.admin(self._settings) as admin:
+            if lacking := await rights.lacking(admin, plan, []):
+                raise DejavoxError(
+                    f"This user lacks {'; '.join(lacking)}. `dejavox topics` prints the ACLs."
+                )
+
+
+def _is_about_one_send(error: KafkaError) -> bool:
+    return isinstance(error, KafkaTimeoutError | MessageSizeTooLargeError)

@@ -1,0 +1,1 @@
+"""`dejavox serve`, as real processes on loopback."""
