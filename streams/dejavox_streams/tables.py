@@ -5,9 +5,11 @@ that has any does nothing else until all of them are recovered.
 """
 
 import asyncio
+import logging
 import shutil
 import uuid
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 from dejavox.ingest.files import now_ms
@@ -17,8 +19,10 @@ from dejavox.runtime.changelog import Changelog
 from dejavox.runtime.partition import Partition
 from dejavox.runtime.topology import Place, Stream
 from dejavox.state.deployment import History
-from dejavox.state.rocks import RocksStore
+from dejavox.state.rocks import Damaged, RocksStore
 from dejavox.state.table import Table
+
+log = logging.getLogger("dejavox")
 
 
 class Held:
@@ -86,7 +90,15 @@ class Tables:
             self.held.pop(number).store.close(finish_purge=False)
 
     def _open(self, name: str, number: int) -> Held:
-        return Held(self._folder / name, Place(self.stream, number), self._history, self._rules)
+        opening = partial(
+            Held, self._folder / name, Place(self.stream, number), self._history, self._rules
+        )
+        try:
+            return opening()
+        except Damaged as damage:
+            log.warning("%s is damaged (%s), and will be rebuilt.", damage.path, damage.cause)
+            discard(damage.path)
+            return opening()
 
 
 def discard(path: Path) -> None:

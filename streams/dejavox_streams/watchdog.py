@@ -33,9 +33,8 @@ class Watchdog:
             self._log_readiness()
         if self._inputs.is_open:
             self._measure_lag(has_state=has_state)
+        if health.has_been_ready:
             self._look_for_queries_topic()
-        elif not health.queries_topic_is_missing:
-            self._saw_queries_at = time.monotonic()
         # Ticks keep a worker with state moving. One with none may simply be idle. And a rebalance
         # waits for a stage that has work in hand, whose own health is watched apart.
         is_busy = any(waiting.in_hand for waiting in self._inputs.topics.values())

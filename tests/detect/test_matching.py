@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.signal import hilbert
 
 from dejavox.audio import effects
 from dejavox.features import harmonics, signature, sketch
@@ -70,7 +69,8 @@ def test_the_compiled_correlation_is_the_plain_one(shift, polarity):
     x = voice(4)
     new, old = analyse(polarity * np.pad(probes(x, 1)[0], (shift, 0))).clip, analyse(x).clip
     a, b = signs_of(new), signs_of(old)
-    by_lag = np.abs(hilbert(np.correlate(a, b, "full")))
+    sums = np.correlate(a, b, "full")
+    by_lag = np.hypot(sums, np.gradient(sums))
     by_lag /= np.sqrt(min(map(np.count_nonzero, (a, b))))
     at = by_lag.argmax()
     rival = max(by_lag[at - 192 : at - 8].max(), by_lag[at + 8 : at + 192].max())

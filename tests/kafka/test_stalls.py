@@ -1,12 +1,13 @@
 """A worker that stops detecting says so, and mends what it can. The tests share one worker."""
 
 import signal
+import time
 
 import psutil
 import pytest
 
 from tests.oneshot import toy
-from tests.support import wait_for
+from tests.support import ROOT, wait_for
 from tests.support.alerts import latest
 from tests.support.deployment import FRAGILE, Deployment, dejavox
 from tests.support.speech import probes, record, voice
@@ -108,17 +109,19 @@ def test_a_deleted_queries_topic_is_reported_until_it_is_back(running):
     wait_for(lambda: found(running, "t4") and worker.is_ready(), "the finding")
 
 
+class Blocking(toy.Model):
+    def embed(self, clips):
+        time.sleep(3600 * (len(clips[0]) == len(voice(5))))
+        return super().embed(clips)
+
+
 def test_a_model_that_blocks_is_unhealthy_and_its_queries_are_counted(deployment, tmp_path):
-    (tmp_path / "blocking.py").write_text(
-        "import time\ndef embed(samples):\n    time.sleep(3600 * (len(samples) == 32_000))\n"
-        "    return [1.0, float(samples.std())]\n"
-    )
     toy.write_speakers(tmp_path / "enrol", [1])
-    model = ("--model", "blocking:embed", "--calibration", toy.write_rule(tmp_path / "rule"))
+    model = ("--model", f"{__name__}:Blocking", "--calibration", toy.write_rule(tmp_path / "rule"))
     worker = deployment.start(
         *("--partitions", 1, "--role", "distortion", "--enrol", tmp_path / "enrol", *model),
         program=FRAGILE,
-        PYTHONPATH=str(tmp_path),
+        PYTHONPATH=str(ROOT),
     ).ready()
     deployment.send([record(voice(5), speaker="s1")], partitions=1)
     wait_for(lambda: "distortion stage is stalled" in worker.get("/healthz")[1], "ill health")

@@ -71,7 +71,7 @@ def test_a_deployment(deployment, loses_its_disk):
     new.ready()
 
     # An unsealed record is believed only if it is from before the upgrade.
-    unsealed = deployment.values(deployment.private("matches"))[-1]
+    unsealed = deployment.values(deployment.private("matches"))[0]
     deployment.producer.produce(deployment.private("matches"), unsealed, partition=0)
     deployment.send(AFTER, partitions=2)
     deployment.settle()

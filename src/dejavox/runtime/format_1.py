@@ -165,13 +165,13 @@ class Migration:
     def _write_query(self, key: bytes, slot: int, row: _BucketRow) -> None:
         query, frames = row.query, Clip(row.features).frame_count
         number = homes.number_of(key, query)
-        self._homes.put(number, StoredQuery(key, query, [(row.features, b"")] if frames else []))
+        account = self._keys.of_bucket(query.tenant, KeyKind.SPEAKER, query.speaker)
+        home = key if self._is_paper or key == account else b""
+        self._homes.put(number, StoredQuery(home, query, [(row.features, b"")] if frames else []))
         entry = slot, row.number, row.cluster, query.time_ms
         if not frames:
             self._blind_spots.restore(query, number, row.number)
-        elif self._is_paper or key == self._keys.of_bucket(
-            query.tenant, KeyKind.SPEAKER, query.speaker
-        ):
+        elif home:
             at_home = HomeEntry(*entry, number, frames, row.earlier_uses, row.paired)
             bucket.write(self._table, key, at_home)
         else:

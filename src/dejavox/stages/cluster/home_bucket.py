@@ -61,7 +61,7 @@ class HomeBuckets:
             outputs += [Evicted() for other in overflow if other.time_ms >= stale_before_ms]
         return outputs
 
-    def has_compared(self, key: bytes, stored_as: int) -> bool:
+    def holds(self, key: bytes, stored_as: int) -> bool:
         """Whether that query is still in the bucket, and so has met every later one there."""
         return any(e.stored_as == stored_as for e in bucket.read(self._table, key, HomeEntry))
 

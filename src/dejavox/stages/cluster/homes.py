@@ -14,8 +14,8 @@ _QUERY, _RESULT, _MAY_MATCH = b"", b"r", b"m"
 
 
 class StoredQuery(Struct, array_like=True, frozen=True):
-    key: bytes
-    """Of its home bucket."""
+    bucket: bytes
+    """The key of its home bucket, or nothing if it is in none."""
     query: QueryInfo
     views: list[Features]
 

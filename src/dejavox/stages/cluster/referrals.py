@@ -15,7 +15,9 @@ from dejavox_schemas.internal import Comparison, QueryInfo, Referral, Spot
 def forward(referral: Referral, homes: Homes, buckets: HomeBuckets) -> list[Output]:
     """At the new query's home."""
     new, old = homes.get(referral.new.number), referral.old
-    if not new or (old.partition == homes.partition and buckets.has_compared(new.key, old.number)):
+    if not new:
+        return []
+    if new.bucket and old.partition == homes.partition and buckets.holds(new.bucket, old.number):
         return []
     query, clip = homes.for_a_match(referral.new.number, new.query), _around(referral.new_spot, new)
     return [Comparison(query, clip, old, referral.old_spot, referral.repeats)]

@@ -55,14 +55,15 @@ class ClusterStage:
     def _on_posting(self, posting: Posting) -> list[Output]:
         """The keys are filed from here, so that no referral can arrive before its query has."""
         query, number = posting.query, homes.number_of(posting.key, posting.query)
+        bucket = b"" if posting.kind is KeyKind.QUERY else posting.key
         is_new = not self._homes.has(number)
         outputs: list[Output] = [] if is_new else [Redelivered()]
         if is_new:
-            self._homes.put(number, StoredQuery(posting.key, query, posting.views))
+            self._homes.put(number, StoredQuery(bucket, query, posting.views))
             if not posting.views:
                 return [*self._blind_spots.count_unchecked(query, number)]
             self._blind_spots.count_checked(query)
-        if posting.views and posting.kind is not KeyKind.QUERY:
+        if posting.views and bucket:
             outputs += self._buckets.add(posting, number, is_new=is_new)
         address = self._homes.address(number)
         for anchored in posting.anchored_keys:
