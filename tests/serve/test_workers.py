@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from tests.oneshot import toy
 from tests.serve.server import Server
 from tests.support import wait_for
 from tests.support.alerts import latest, members
@@ -104,6 +105,17 @@ def test_a_late_result_reaches_the_workers(shared, servers):
 def test_bad_records_are_answered_and_make_no_dead_letter(shared, servers):
     assert servers[0].check(b"{not json")["verdict"] == "rejected"
     assert servers[0].check(record(0 * voice(9)))["verdict"] == "unscorable"
+    assert shared.read("dead-letters") == []
+
+
+def test_a_one_shot_example_is_flagged_by_the_servers_own_model(shared, servers, tmp_path):
+    clips = [(toy.speech(1), "s1"), (toy.example(3, 2), "s2"), (toy.speech(1, 1), "nobody")]
+    with toy.Service(toy.write_speakers(tmp_path / "enrol", [1, 2])) as service:
+        model = ("--model", service.url, "--calibration", toy.write_rule(tmp_path / "rule"))
+        with start(shared, *model) as server:
+            answers = [server.ready().check(record(x, speaker=who)) for x, who in clips]
+    assert [bool(answer["campaign"]) for answer in answers] == [False, True, False]
+    assert finding(shared, answers[1]["campaign"])["unmapped"]["kind"] == "one-shot"
     assert shared.read("dead-letters") == []
 
 

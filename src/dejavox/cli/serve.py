@@ -4,7 +4,7 @@ import argparse
 import asyncio
 
 from dejavox.cli import config
-from dejavox.cli.terminal import start_logging
+from dejavox.cli.terminal import say, start_logging
 from dejavox.errors import DejavoxError
 from dejavox.runtime.decoder_pool import usable_cores
 from dejavox.server.access import DEFAULT_PORT, Endpoint
@@ -48,5 +48,9 @@ def run(options: argparse.Namespace) -> int:
     from dejavox.server.running import serve  # Slow, and not needed for a wrong setting.
 
     jobs = options.jobs or min(usable_cores(), _MOST_JOBS)
-    asyncio.run(serve(settings, endpoint, jobs, has_broker=has_broker))
+    try:
+        asyncio.run(serve(settings, endpoint, jobs, has_broker=has_broker))
+    except BrokenPipeError:
+        say("dejavox: Nothing is reading the alerts on standard output, so the server has stopped.")
+        raise
     return 0
