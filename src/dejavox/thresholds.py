@@ -52,7 +52,7 @@ WAVEFORM_Z = 10
 """Standard deviations of the sketches' correlation. A person's repeats stay under 8.5."""
 
 ALIKE_SCORE = 20
-"""Score. Clips that reach it may be the same words: they count as repeats, and may be copies."""
+"""Score. Clips that reach it may be the same words: they count as repeats."""
 
 MATCH_SCORE = 300
 """Score. The default of `match_score`: people who repeat a phrase almost never reach it."""
@@ -157,10 +157,7 @@ ECHO_DB = 12
 """dB under a clip's loud voiced frames. A shared sound so much quieter is an echo."""
 
 VOICE_SHARE = 0.15
-"""Of a shared sound, that must be voiced and no echo. With less, it is a noise on the line.
-
-A sound that holds more than half of all the voice in its clip passes with less.
-"""
+"""Of a shared sound, that must be voiced and no echo. With less, it is a noise on the line."""
 
 REJECTED_RUN = 12
 """Rejections, less acceptances, in a run of queries that share a sound. That sound is an attack's.

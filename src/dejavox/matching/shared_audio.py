@@ -22,7 +22,7 @@ class Overlap(NamedTuple):
     agreement: float
     z: float
     voice_share: float
-    """Of the score, how much the callers' own voices earn, and not an echo or a noise."""
+    """How much of what agrees is the callers' own voices, and not an echo or a noise."""
 
     @property
     def has_same_waveform(self) -> bool:
@@ -56,12 +56,15 @@ def overlap(new: Clip, old: Clip) -> Overlap:
     lag = int(np.bincount(lags - lags.min(), _gains(alignment)).argmax() + lags.min())
     peak = Peak(alignment.score, int(alignment.new[-1]), int(alignment.new[-1]) - lag)
     (found,) = waveform.correlate(new, [old], [peak])
+    voice_share = _voice_share(new, old, alignment)
     if found.z >= thresholds.WAVEFORM_Z:
         # A codec can spoil the signatures over much of a stretch whose waveforms still agree.
         in_new += [found.first, found.last]
         in_old += [found.first - lag, found.last - lag]
+        frames = np.arange(max(found.first, lag, 0), found.last + 1)
+        is_voice = new.is_voice[frames] & old.is_voice.take(frames - lag, mode="clip")
+        voice_share = max(voice_share, int(is_voice.sum()) / max(len(frames), 1))
     new_frames, old_frames = (slice(max(min(ends), 0), max(ends) + 1) for ends in (in_new, in_old))
-    voice_share = _voice_share(new, old, alignment)
     return Overlap(
         new_frames, old_frames, alignment.score, alignment.agreement, found.z, voice_share
     )

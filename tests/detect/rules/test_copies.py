@@ -55,7 +55,7 @@ def practised_repeats(rng):
     return repeats[:-1] + chain(repeats[-1], nearly_the_same)
 
 
-@fails_without(WAVEFORM_Z=math.inf, ALIKE_SCORE=HUGE)
+@fails_without(WAVEFORM_Z=math.inf)
 def test_a_recording_that_comes_back_through_a_codec_is_a_replay_at_its_second_use():
     assert findings_from_calls([voice(1), effects.through(voice(1), "g711")]) == {"replay"}
 

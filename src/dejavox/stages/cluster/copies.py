@@ -79,12 +79,12 @@ def find_copies(row: Row, others: list[Row], rules: Rules, repeats: int | None =
 def _near_copies(row: Row, others: list[Row], rules: Rules, repeats: int | None) -> list[_NearCopy]:
     """Sure matches first, and then by score."""
     peaks = local_dtw.peaks(row.clip.signature, [other.clip.signature for other in others])
-    alike = [
-        pair for pair in zip(others, peaks, strict=True) if pair[1].score >= thresholds.ALIKE_SCORE
-    ]
-    by_chance = thresholds.SCORE_PER_REPEAT * (len(alike) - 1 if repeats is None else repeats)
+    if repeats is None:
+        repeats = max(sum(peak.score >= thresholds.ALIKE_SCORE for peak in peaks) - 1, 0)
+    by_chance = thresholds.SCORE_PER_REPEAT * repeats
     near, unsure = list[_NearCopy](), list[_NearCopy]()
-    for other, peak in alike:
+    # A codec can leave a copy's signature almost no score, so any peak gives a lag to try.
+    for other, peak in (pair for pair in zip(others, peaks, strict=True) if pair[1].score):
         margin = peak.score - by_chance
         found = _NearCopy(other, peak, margin, is_sure=margin >= rules.match_score)
         (near if found.is_sure else unsure).append(found)
