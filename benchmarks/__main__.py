@@ -10,7 +10,7 @@ import orjson
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from benchmarks import algorithms, embedded, kafka, oneshot, serve, store
+from benchmarks import algorithms, embedded, failover, kafka, oneshot, serve, store
 
 _BENCHMARKS = {
     function.__name__: function
@@ -26,6 +26,7 @@ _BENCHMARKS = {
         ),
         *(algorithms.paper, algorithms.dtw, store.full, store.campaign),
         *(kafka.worker, kafka.worker_floods, kafka.scaling, kafka.memory),
+        failover.failover,
         serve.serve,
     )
 }

@@ -29,11 +29,18 @@ def originals(half="report"):
     return [found[n] for n in np.random.default_rng(0).permutation(len(found))]
 
 
-def speech(count, skip=0):
-    """Distinct clips of 3 s."""
-    variants = itertools.product(_SPEEDS, (1, -1), originals())
-    assert skip + count <= 2 * len(_SPEEDS) * len(originals()), "the corpus is too small"
-    for speed, direction, x in itertools.islice(variants, skip, skip + count):
+def one_passphrase(half, speeds=1):
+    """Different people saying the same phrase, each at that many speeds."""
+    said = [clip for clip in distinct(read_corpus(CORPUS)) if clip.set == "passphrases"]
+    clips = [c.samples()[:LENGTH] for c in said if (c.phrase, c.half) == (said[0].phrase, half)]
+    return [effects.speed(x, speed) for speed in _SPEEDS[:speeds] for x in clips]
+
+
+def speech(count, skip=0, half="report"):
+    """Distinct clips of 3 s. With no count, all that there are."""
+    variants = itertools.product(_SPEEDS, (1, -1), originals(half))
+    assert skip + (count or 0) <= 2 * len(_SPEEDS) * len(originals(half)), "the corpus is too small"
+    for speed, direction, x in itertools.islice(variants, skip, count and skip + count):
         changed = effects.speed(x[::direction].copy(), speed)[:LENGTH]
         yield np.pad(changed, (0, LENGTH - len(changed)))
 

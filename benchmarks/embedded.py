@@ -66,10 +66,10 @@ def api(scratch, scale):
         "Python API, CPU a query",
         memory / least,
         "x the floor",
-        "<= 3",
+        "<= 1.9",
         f"{memory:.2f} ms against {least:.2f} ms",
     )
-    yield Row("Python API with state", rocks / least, "x the floor", "<= 3", f"{rocks:.2f} ms")
+    yield Row("Python API with state", rocks / least, "x the floor", "<= 1.9", f"{rocks:.2f} ms")
     yield Row(
         "Python API, a 30 s clip", longer / memory, "x a 3 s clip", "<= 12", f"{longer:.1f} ms"
     )
@@ -93,7 +93,7 @@ def scan(scratch, scale):
         "scan, CPU a query",
         each / least,
         "x the floor",
-        "<= 3",
+        "<= 2.0",
         f"{each:.2f} ms, {count / (wall - start_wall):.0f} a second",
     )
     yield Row(

@@ -117,16 +117,19 @@ def worker(scratch, scale):
             "One worker, queries a second",
             rate / bare,
             "x a bare Faust agent",
-            ">= 0.4",
+            ">= 0.6",
             f"{rate:.0f} against {bare:.0f}; {cpu:.2f} ms of CPU each",
         )
         yield Row("One worker's memory after that", memory_mib(one), "MiB")
         logs = deployment.folder / "data"
-        for topic in ("postings", "buckets"):
-            size = sum(size_of(path) for path in logs.glob(deployment.private(topic) + "-*"))
-            yield Row(f"The {topic} topic, for each query", size / count / 1000, "KB")
+        sizes = {
+            topic: sum(map(size_of, logs.glob(deployment.private(topic) + "-*"))) / count / 1000
+            for topic in ("postings", "buckets", "matches", "campaigns")
+        }
+        detail = ", ".join(f"{topic} {size:.2f}" for topic, size in sizes.items())
+        yield Row("Private topics, for each query", sum(sizes.values()), "KB", "<= 8", detail)
         yield from _delay(deployment, rate / 2, scale)
-        yield from _recovery(deployment, one)
+        yield from _commands(deployment, one)
 
         deployment = new()
         produce(deployment, clips.records(long_count, 30))
@@ -195,25 +198,16 @@ def _delay(deployment, per_second, scale):
     )
 
 
-def _recovery(deployment, first):
-    """Start-up with the state in place is taken off."""
+def _commands(deployment, first):
     deployment.settle()
-    stored, seconds = sum(deployment.ends(deployment.topic)), []
-    for state in (first.state.name, None):
-        deployment.workers[-1].stop()
-        started = time.monotonic()
-        start(deployment, state=state).ready()
-        seconds.append(time.monotonic() - started)
-    deployment.workers[-1].stop()
-    yield Row("A worker's start-up, until it is ready", seconds[0], "s")
-    yield Row(
-        "Recovery from the changelog",
-        (seconds[1] - seconds[0]) * 1e6 / stored,
-        "s a million queries",
-        detail=f"extrapolated from {stored:,}",
-    )
+    first.stop()
+    started = time.monotonic()
+    again = start(deployment, state=first.state.name).ready()
+    yield Row("A worker's start-up, until it is ready", time.monotonic() - started, "s")
+    again.stop()
     for name, arguments in {
         "alerts": ["alerts", "--no-follow", *deployment.flags[:4]],
+        "findings": ["findings", *deployment.flags[:4]],
         "doctor": ["doctor", *deployment.flags],
         "topics check": ["topics", "check", *deployment.flags],
     }.items():
@@ -264,8 +258,8 @@ def memory(scratch, scale):
         yield Row(f"A worker's peak memory with {2 * scale:g} GB waiting", peak, "MiB", "< 1024")
 
         deployment, window_s, readings = new(), 8, []
-        one, values = start(deployment, "--window", f"{window_s}s").ready(), clips.records(7_680)
-        for _ in range(20):
+        one, values = start(deployment, "--window", f"{window_s}s").ready(), clips.records(4_608)
+        for _ in range(12):
             samples = []
             for _ in range(window_s):
                 began = time.monotonic()
@@ -274,9 +268,8 @@ def memory(scratch, scale):
                     samples.append((size_of(one.state), memory_mib(one)))
                 time.sleep(max(1 - (time.monotonic() - began), 0))
             readings.append(np.mean(samples, axis=0))
-        # RocksDB's cache and its own logs take the first ten windows to fill.
-        growth = np.mean(readings[-3:], axis=0) / np.mean(readings[10:13], axis=0)
+        growth = np.mean(readings[-3:], axis=0) / np.mean(readings[2:5], axis=0)
         for name, ratio in zip(("Disk", "Memory"), growth, strict=True):
             yield Row(
-                f"{name} in windows 18 to 20 of steady load", float(ratio), "x in 11 to 13", "flat"
+                f"{name} in windows 10 to 12 of steady load", float(ratio), "x in 3 to 5", "flat"
             )

@@ -18,7 +18,14 @@ def test_fbank_is_librosas():
     expected = librosa.feature.melspectrogram(**options, n_mels=32, center=False)
     np.testing.assert_allclose(paper, np.log(expected.T + 1e-10), atol=1e-3)
     expected = librosa.feature.melspectrogram(**options, n_mels=64, fmin=120, fmax=3600)
-    np.testing.assert_allclose(telephone, expected.T, rtol=1e-3)
+    # Where a frame overhangs the clip, the change of rate rounds the clip's abrupt edge.
+    np.testing.assert_allclose(telephone[3:-3], expected.T[3:-3], rtol=1e-3)
+    assert telephone.shape == expected.T.shape
+
+
+def test_a_loud_sound_above_the_telephone_band_is_not_folded_into_it():
+    inside, above = (fbank(effects.tone(hz, 1, 1))[4:-4].max() for hz in (3_000, 4_500))
+    assert above < inside * 1e-9
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,7 @@ class Deployment:
         self.workers.append(WorkerProcess(command, state, variables))
         return self.workers[-1]
 
-    def shared_by(self, workers, partitions=12):
+    def shared_by(self, workers, partitions=12, timeout=180):
         """Until these workers' disks hold every partition once, and nothing more."""
 
         def shared():
@@ -131,7 +131,7 @@ class Deployment:
             ready = all(worker.is_ready() for worker in workers)
             return ready and all(held) and everything == sorted(map(str, range(partitions)))
 
-        wait_for(shared, f"{len(workers)} workers to share the partitions", 180)
+        wait_for(shared, f"{len(workers)} workers to share the partitions", timeout)
 
     def create_queries_topic(self, partitions=4, **config):
         config = {"max.message.bytes": str(2**25)} | config

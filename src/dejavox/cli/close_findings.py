@@ -3,12 +3,10 @@
 import argparse
 import asyncio
 import sys
-from pathlib import Path
 
 from dejavox.alerts import Formatter
 from dejavox.cli import config
 from dejavox.cli.terminal import say
-from dejavox.errors import DejavoxError
 from dejavox.ingest.files import now_ms
 from dejavox.runtime.embedded import Embedded
 from dejavox.runtime.opening import open_state
@@ -31,14 +29,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     settings = config.load(options)
-    # A worker's `state` may be in the same settings file, and holds only numbered folders.
-    if settings.state and Path(settings.state, "rows").is_dir() and not options.broker:
+    if config.names_a_folder(options, settings):
         closed = _close_in_folder(settings)
-    elif options.state and not options.broker:
-        raise DejavoxError(
-            f"{options.state} is not the state of `scan` or of a Detector. "
-            f"For workers, give --broker."
-        )
     else:
         closed = asyncio.run(closing.close_findings(settings, _BECAUSE))
     say(f"Findings closed: {closed:,}.")

@@ -58,13 +58,18 @@ def correlate(new: Clip, olds: Sequence[Clip], peaks: Sequence[Peak]) -> list[Co
 
 
 def z_by_lag(new: Clip, old: Clip, peak: Peak) -> NDArray[np.float64]:
-    """The correlation itself, on the scale of `z`, at each lag of a quarter of a millisecond."""
+    """The correlation itself, on the scale of `z`, at each lag of a quarter of a millisecond.
+
+    It is scaled so that its largest value is `z`, which allows for the peak's rival.
+    """
     (new_signs, in_new), (old_signs, in_old) = (
         _window(np.frombuffer(clip.sketch, np.uint8), clip.frame_count, end - _FRAMES_BEFORE)
         for clip, end in ((new, peak.new_end), (old, peak.old_end))
     )
     sums = _sums(new_signs, np.flatnonzero(in_new), old_signs, in_old)
-    scaled: NDArray[np.float64] = sums / np.sqrt(_WORD * max(min(in_new.sum(), in_old.sum()), 1))
+    chance = np.sqrt(_WORD * max(min(in_new.sum(), in_old.sum()), 1))
+    z, _ = _clear_peak(sums, chance)
+    scaled: NDArray[np.float64] = sums * (z / max(np.abs(sums).max(), 1))
     return scaled
 
 
@@ -125,11 +130,7 @@ def _correlate(
         return 0.0, 0, 0
 
     sums = _sums(new, words, old, in_old)
-    peak, lag = _envelope_peak(sums)
-    chance = np.sqrt(_WORD * min(len(words), in_old.sum()))
-    before, after = sums[: max(lag - _RIVAL_LAGS, 0)], sums[lag + _RIVAL_LAGS :]
-    rival = max(_envelope_peak(before)[0], _envelope_peak(after)[0])
-    z = peak / chance - _RIVAL_WEIGHT * min(rival / chance, _HIGHEST_RIVAL)
+    z, lag = _clear_peak(sums, np.sqrt(_WORD * min(len(words), in_old.sum())))
 
     # The stretch is the run of words that gains most over a third of a good agreement.
     agreements, sign = np.zeros(len(words)), 1 if sums[lag] > 0 else -1
@@ -171,6 +172,15 @@ def _agreement(signs: np.uint64, low: np.uint64, high: np.uint64, shift: int) ->
     """Equal signs less unequal ones, against the 64 bits that begin `shift` bits into `low`."""
     shifted = (low >> np.uint64(shift)) | ((high << np.uint64(1)) << np.uint64(_WORD - 1 - shift))
     return _WORD - 2 * int(np.int64(popcount(signs ^ shifted)))
+
+
+@compiled
+def _clear_peak(sums: NDArray[np.int64], chance: float) -> tuple[float, int]:
+    """`z` and its lag. `chance` is the standard deviation of the sums of unrelated signs."""
+    peak, lag = _envelope_peak(sums)
+    before, after = sums[: max(lag - _RIVAL_LAGS, 0)], sums[lag + _RIVAL_LAGS :]
+    rival = max(_envelope_peak(before)[0], _envelope_peak(after)[0])
+    return peak / chance - _RIVAL_WEIGHT * min(rival / chance, _HIGHEST_RIVAL), lag
 
 
 @compiled

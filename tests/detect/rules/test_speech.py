@@ -131,7 +131,8 @@ def test_probes_under_noise_as_loud_as_the_speech_are_caught():
 @fails_without(PADDING_DB=math.inf)
 def test_padding_with_silence_does_not_hide_noisy_probes():
     rng = new_rng()
-    clips = (np.pad(effects.noise(voice(1, 3), -1, rng), 2 * RATE) for _ in range(3))
+    clips = (effects.noise(effects.tempo(voice(1, 3), tempo), 5, rng) for tempo in (0.92, 1, 1.08))
+    clips = (np.pad(x, 2 * RATE) for x in clips)
     assert last_verdict(clips) == "suspect"
 
 
