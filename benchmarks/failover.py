@@ -38,7 +38,7 @@ class Attacks:
             thread.start()
 
     def delays(self):
-        """Ends the traffic. Returns, for each event, the delay of each attack that it overlapped."""
+        """Ends the traffic. Returns the delays of the attacks during each event."""
         self._stop.set()
         self._threads[0].join()
         self._deployment.settle(900)

@@ -89,7 +89,7 @@ class Crowd:
                     stage.process(output, _NOW_MS)
 
     def fill(self, table, queries):
-        """Each query has the rows of a real one, under keys that no other has: no bucket is capped."""
+        """Each query has a real one's rows, under keys of its own, so no bucket is capped."""
         models = [self._rows_of(posting) for posting in self.postings[:1_000]]
         for n in range(queries):
             rows = models[n % len(models)]

@@ -13,7 +13,9 @@ groups:
           summary: "The detector is blind: no worker is ready."
 
       - alert: DejavoxBlind
-        expr: time() - min by (job) (dejavox_last_progress_timestamp_seconds) > 120
+        expr: |
+          time() - min by (job) (dejavox_last_progress_timestamp_seconds) > 120
+            or max by (job) (dejavox_stage_stalled) == 1
         for: 3m
         labels: {severity: critical, cause: stalled}
         annotations:
@@ -27,6 +29,13 @@ groups:
         labels: {severity: critical, cause: unreadable}
         annotations:
           summary: "The detector is blind: it cannot check most queries. Run dejavox doctor."
+
+      - alert: DejavoxBlind
+        expr: max by (job) (dejavox_queries_topic_missing) == 1
+        for: 1m
+        labels: {severity: critical, cause: no-topic}
+        annotations:
+          summary: "The detector is blind: the queries topic is gone."
 
       # Lengthen this where an hour with no caller is normal.
       - alert: DejavoxBlind
@@ -50,6 +59,19 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Workers keep starting again from their last commit. Their logs say why."
+
+      - alert: DejavoxSettingsDiffer
+        expr: count by (job) (count by (job, hash) (dejavox_shared_settings)) > 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Some workers have not been restarted since the shared settings changed."
+
+      - alert: DejavoxUnauthenticRecords
+        expr: sum by (job) (increase(dejavox_untrusted_records_total{cause="unauthentic"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Somebody without the secret has written to a private topic."
 
       - alert: DejavoxDistortionUnchecked
         expr: |

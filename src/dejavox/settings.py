@@ -41,7 +41,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     # Detection.
     profile: Annotated[Profile, _about("`paper` is LSH-GPD as published")] = "default"
     window: Annotated[str | float, _about("How far apart matches may be: 90s, 30m, 24h")] = "24h"
-    secret: Annotated[str | None, _about("Salts the hashes; else one is made", secret=True)] = None
+    secret: Annotated[
+        str | None, _about("Seals the state and salts the hashes; else one is made", secret=True)
+    ] = None
     state: Annotated[str | None, _about("The folder for RocksDB")] = None
     match_score: Annotated[float, _about("The local DTW score of a match", gt=0)] = (
         Rules.match_score

@@ -50,6 +50,11 @@ tests:
       - {series: 'dejavox_restarts_total{job="e"}', values: "0+1x30"}
       - {series: 'dejavox_distortion_checks_total{job="f",outcome="passed"}', values: "0+1x30"}
       - {series: 'dejavox_distortion_checks_total{job="f",outcome="unchecked"}', values: "0+9x30"}
+      - {series: 'dejavox_stage_stalled{job="g",stage="distortion"}', values: "1x30"}
+      - {series: 'dejavox_queries_topic_missing{job="h"}', values: "1x30"}
+      - {series: 'dejavox_shared_settings{job="i",hash="0a"}', values: "1x30"}
+      - {series: 'dejavox_shared_settings{job="i",hash="0b"}', values: "1x30"}
+      - {series: 'dejavox_untrusted_records_total{job="j",cause="unauthentic"}', values: "0x20 1x10"}
     promql_expr_test:
       - expr: *firing
         eval_time: 30m
@@ -60,3 +65,7 @@ tests:
           - {labels: '{alertname="DejavoxFallingBehind",job="d"}', value: 1}
           - {labels: '{alertname="DejavoxRestarting",job="e"}', value: 1}
           - {labels: '{alertname="DejavoxDistortionUnchecked",job="f"}', value: 1}
+          - {labels: '{alertname="DejavoxBlind",job="g",cause="stalled"}', value: 1}
+          - {labels: '{alertname="DejavoxBlind",job="h",cause="no-topic"}', value: 1}
+          - {labels: '{alertname="DejavoxSettingsDiffer",job="i"}', value: 1}
+          - {labels: '{alertname="DejavoxUnauthenticRecords",job="j"}', value: 1}

@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import orjson
+from prometheus_client import REGISTRY
 from prometheus_client.metrics import MetricWrapperBase
 
 from dejavox_streams import metrics
@@ -43,3 +44,12 @@ def test_they_use_only_metrics_that_a_worker_has():
         for family in metric.describe()
     }
     assert set(re.findall(r"dejavox_\w+", RULES.read_text() + DASHBOARD.read_text())) <= exported
+
+
+def test_the_first_alert_of_each_kind_shows_as_an_increase():
+    """Prometheus misses the first step of a series that is born at 1."""
+    for name, labels in (
+        ("dejavox_alerts_total", {"kind": "replay", "severity": "critical"}),
+        ("dejavox_flagged_total", {"verdict": "adversarial"}),
+    ):
+        assert REGISTRY.get_sample_value(name, labels) is not None

@@ -61,7 +61,7 @@ def test_erasing_everything_and_starting_again_with_a_new_secret(deployment):
     def matching():
         return list(filter(private.fullmatch, deployment.admin.list_topics(timeout=30).topics))
 
-    assert len(matching()) == 5
+    assert len(matching()) == 6
     for done in deployment.admin.delete_topics(matching()).values():
         done.result()
     wait_for(lambda: not matching(), "the topics to go")
@@ -69,7 +69,7 @@ def test_erasing_everything_and_starting_again_with_a_new_secret(deployment):
 
     created = dejavox("topics", "create", *deployment.flags, "--partitions", 2)
     assert created.returncode == 0, created.stderr
-    assert len(matching()) == 5
+    assert len(matching()) == 6
 
     # The third copy would open a finding if the first two were remembered.
     earlier = len(deployment.read("alerts"))

@@ -46,6 +46,7 @@ def children_of(worker):
 
 def test_a_stopped_decoder_shows_as_lag_and_is_replaced_with_nothing_lost(running):
     worker = running.workers[-1]
+    assert worker.get("/metrics")[1].count("dejavox_stage_stalled{") == 4
     (decoder,) = children_of(worker)
     decoder.send_signal(signal.SIGSTOP)
     running.send(attack(1), partitions=2)
@@ -86,6 +87,10 @@ def test_a_stray_worker_with_other_settings_is_refused_and_shortens_nothing(runn
     assert dejavox("topics", "check", *running.flags).returncode == 0
 
 
+def test_doctor_says_that_a_made_secret_lies_beside_the_data(running):
+    assert "lies in the cluster beside the data" in dejavox("doctor", *running.flags).stdout
+
+
 def test_damaged_files_are_rebuilt_from_the_changelog(running):
     *earlier, last = attack(3)
     running.send(earlier, partitions=2)
@@ -97,6 +102,15 @@ def test_damaged_files_are_rebuilt_from_the_changelog(running):
     running.send([last], partitions=2)
     assert [finding["count"] for finding in wait_for(lambda: found(running, "t3"), "it")] == [3]
     assert "will be rebuilt" in worker.log
+
+
+def test_costly_records_delay_only_their_own_partition(running):
+    letters = len(running.read("dead-letters"))
+    running.send(8 * [record(b"HANG")], partitions=1)
+    for value in attack(6):
+        running.producer.produce(running.topic, value, partition=1)
+    wait_for(lambda: found(running, "t6"), "the finding")
+    assert len(running.read("dead-letters")) < letters + 8
 
 
 def test_a_deleted_queries_topic_is_reported_until_it_is_back(running):

@@ -40,7 +40,7 @@ class Detector:
         profile: `default`, or `paper` for LSH-GPD as published.
         window: How far apart two queries may be and still match, such as `"24h"`, or seconds.
         state: A folder in which history outlasts this object. Without one, it is kept in memory.
-        secret: Salts the hashes. Without one, a random one is made, and kept with the state.
+        secret: Seals the state and salts the hashes. Without one, one is made and kept with it.
         on_alert: Called with each alert, as the line that the alerts topic would carry.
         **options: Any other setting, by its name in a settings file: `allow`, `format`, or
             `model`, `calibration` and `enrol`.
