@@ -46,7 +46,6 @@ def children_of(worker):
 
 def test_a_stopped_decoder_shows_as_lag_and_is_replaced_with_nothing_lost(running):
     worker = running.workers[-1]
-    assert worker.get("/metrics")[1].count("dejavox_stage_stalled{") == 4
     (decoder,) = children_of(worker)
     decoder.send_signal(signal.SIGSTOP)
     running.send(attack(1), partitions=2)

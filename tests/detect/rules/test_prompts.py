@@ -17,6 +17,7 @@ from tests.detect.rules.traffic import (
     pause,
     phrase,
     probes,
+    unbroken,
     voice,
 )
 
@@ -179,6 +180,11 @@ def test_long_crackling_in_every_call_pages_nobody():
         crackle = rng.normal(0, 0.3, 2 * RATE) * np.repeat(rng.random(16) > 0.4, RATE // 8)
         calls = (effects.noise(after(crackle, n, 1.5), 40, rng) for n in range(4))
         assert findings_from_calls(calls, "a") <= {"background"}
+
+
+def test_one_word_amid_a_long_faint_murmur_is_a_replay_when_its_samples_come_again():
+    x = np.concatenate([voice(2, 3) / 12, unbroken(voice(1), 0.2)])
+    assert findings_from_calls([x, x], "a") == {"replay"}
 
 
 def findings_from_a_shared_sound(decisions):

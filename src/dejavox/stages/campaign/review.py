@@ -64,7 +64,10 @@ def review(match: Match, prompts: list[Prompt], allowed_audio: list[Entry], rule
         return Review(Sharing.COPY if is_probe else Sharing.BACKGROUND, heard)
 
     found = Sharing.BACKGROUND
-    if in_voices := shared_audio.past_noises(new, old, shared, rules):
+    # The same samples share their voice too, however little of the clip that is.
+    is_same = match.new.audio_hash == match.old.audio_hash
+    in_voices = (new, old, shared) if is_same else shared_audio.past_noises(new, old, shared, rules)
+    if in_voices:
         new, old, shared = in_voices
         found = sharing.judge(Side(match.new, new), Side(match.old, old), shared, rules)
     if found in (Sharing.RECORDING, Sharing.COPY):
