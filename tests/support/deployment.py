@@ -159,7 +159,8 @@ class Deployment:
     def ends(self, topic):
         def ask():
             with contextlib.suppress(KafkaException):  # A partition may be between leaders.
-                partitions = self.admin.list_topics(topic, timeout=30).topics[topic].partitions
+                # Asking through the consumer also tells it of new leaders.
+                partitions = self._consumer.list_topics(topic, timeout=30).topics[topic].partitions
                 places = [TopicPartition(topic, number) for number in sorted(partitions)]
                 return [self._consumer.get_watermark_offsets(place, 30)[1] for place in places]
 
