@@ -40,7 +40,7 @@ def size_of(folder):
 
 def new_table(store):
     table = Table(store, _RULES.keep_ms, _SEAL)
-    table.now_ms = _NOW_MS
+    table.advance_to(_NOW_MS)
     return table
 
 
@@ -98,6 +98,7 @@ class Crowd:
                 table.put(keys[GROUP_BYTES * at : GROUP_BYTES * (at + 1)], slot, value)
             if n % 64 == 0:
                 table.commit_all()
+                table.advance_to(_NOW_MS)
         table.commit_all()
 
     def _rows_of(self, posting):
@@ -173,6 +174,7 @@ def _fill_buckets(fingerprints, queries, crowd, table):
     for anchored in {a.key: a for f in fingerprints for a in f.posting.anchored_keys}.values():
         crowd.land_on(anchored, queries, stage)
     table.commit_all()
+    table.advance_to(_NOW_MS)
 
 
 def _slow_attacks(tenant, stolen, crowd, table, fingerprinter):

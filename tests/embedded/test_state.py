@@ -43,7 +43,7 @@ def test_a_table_behaves_as_a_dict_whose_rows_expire(tmp_path_factory, kind, scr
             table.commit(offset=0)
         elif step == "wait":
             table.commit_all()
-            table.now_ms += 1
+            table.advance_to(table.now_ms + 1)
             while store.sweep(table.now_ms, 2, nothing_pinned)[1]:
                 pass
             model = {row: kept for row, kept in model.items() if kept[1] > table.now_ms}

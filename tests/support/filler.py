@@ -10,7 +10,7 @@ from dejavox.state.memory import MemoryStore
 from dejavox.state.table import Table
 
 # The rows of a typical query of 3 s: itself, its account's entry, and one for each anchored key.
-ROW_BYTES = (2_250, 28, *7 * [156])
+ROW_BYTES = (1_850, 28, *7 * [156])
 
 
 class _Forgetful(MemoryStore):
@@ -25,8 +25,8 @@ def fill_changelog(deployment, records, queries_each, secret=None, row_bytes=ROW
         table = Table(_Forgetful(), 1, history.seal)
         changelog = Changelog(table, Place(Stream.POSTINGS, number), history, Rules())
         changelog.restored_to(end)
-        table.now_ms = int(time.time() * 1000)
         for offset in range(end, end + records):
+            table.advance_to(int(time.time() * 1000))
             keys = os.urandom(12 * queries_each * len(row_bytes))
             for n, size in enumerate(queries_each * row_bytes):
                 table.put(keys[12 * n : 12 * n + 12], b"\0", bytes(size))

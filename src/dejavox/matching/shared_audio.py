@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from dejavox import thresholds
 from dejavox.features import signature
 from dejavox.features.clip import Clip
+from dejavox.features.compiled import compiled
 from dejavox.matching import local_dtw, waveform
-from dejavox.matching.local_dtw import Alignment, Peak
+from dejavox.matching.local_dtw import Peak
 from dejavox.rules import Rules
 
 
@@ -48,22 +49,20 @@ def overlap(new: Clip, old: Clip) -> Overlap:
     alignment = local_dtw.align(new.signature, old.signature)
     if not alignment.score:
         return Overlap(slice(0, 0), slice(0, 0), 0, 0, 0, 0)
-    first, last = _core(alignment)
+    path = alignment.new, alignment.old, alignment.running
+    new_is_voice, old_is_voice = new.is_voice, old.is_voice
+    first, last, lag, voice_share = _summarise(*path, new_is_voice, old_is_voice)
     in_new = [int(alignment.new[first]), int(alignment.new[last])]
     in_old = [int(alignment.old[first]), int(alignment.old[last])]
-    # The path may wander at its end, so the lag is the one at which most of the score is earned.
-    lags = alignment.new - alignment.old
-    lag = int(np.bincount(lags - lags.min(), _gains(alignment)).argmax() + lags.min())
     peak = Peak(alignment.score, int(alignment.new[-1]), int(alignment.new[-1]) - lag)
     (found,) = waveform.correlate(new, [old], [peak])
-    voice_share = _voice_share(new, old, alignment)
     if found.z >= thresholds.WAVEFORM_Z:
         # A codec can spoil the signatures over much of a stretch whose waveforms still agree.
         in_new += [found.first, found.last]
         in_old += [found.first - lag, found.last - lag]
-        frames = np.arange(max(found.first, lag, 0), found.last + 1)
-        is_voice = new.is_voice[frames] & old.is_voice.take(frames - lag, mode="clip")
-        voice_share = max(voice_share, int(is_voice.sum()) / max(len(frames), 1))
+        voice_share = max(
+            voice_share, _share_of_both(new_is_voice, old_is_voice, found.first, found.last, lag)
+        )
     new_frames, old_frames = (slice(max(min(ends), 0), max(ends) + 1) for ends in (in_new, in_old))
     return Overlap(
         new_frames, old_frames, alignment.score, alignment.agreement, found.z, voice_share
@@ -113,26 +112,40 @@ def past_noises(
     return None
 
 
-def _gains(alignment: Alignment) -> NDArray[np.int64]:
-    """What each step of the path earns."""
-    return np.maximum(np.diff(alignment.running, prepend=0), 0)
-
-
-def _voice_share(new: Clip, old: Clip, alignment: Alignment) -> float:
-    gains = _gains(alignment)
-    is_voice = new.is_voice[alignment.new] & old.is_voice[alignment.old]
-    return float(gains[is_voice].sum() / gains.sum())
-
-
 def _blank(clip: Clip, frames: slice) -> Clip:
     return clip.blank(frames.start - thresholds.BLUR_FRAMES, frames.stop + thresholds.BLUR_FRAMES)
 
 
-def _core(alignment: Alignment) -> tuple[int, int]:
-    """The first and last of the steps that earn the middle 90% of the score.
+@compiled
+def _summarise(
+    new: NDArray[np.int64],
+    old: NDArray[np.int64],
+    running: NDArray[np.int64],
+    new_is_voice: NDArray[np.bool_],
+    old_is_voice: NDArray[np.bool_],
+) -> tuple[int, int, int, float]:
+    """Of a path: its first and last steps that matter, its lag, and the share that voices earn.
 
-    The path's own ends say little, because a path runs on through silence for free.
+    A path runs on through silence for free, and may wander at its end. So the steps that matter
+    earn the middle 90% of the score, and the lag is the one at which most of it is earned.
     """
-    running = np.maximum.accumulate(alignment.running)
-    first, last = np.searchsorted(running, [0.05 * running[-1], 0.95 * running[-1]])
-    return int(first), int(last)
+    lags = new - old
+    least, by_lag = lags.min(), np.zeros(lags.max() - lags.min() + 1)
+    first = last = before = highest = in_voice = 0
+    for step, score in enumerate(running):
+        gain, before, highest = max(score - before, 0), score, max(highest, score)
+        by_lag[lags[step] - least] += gain
+        in_voice += gain * (new_is_voice[new[step]] and old_is_voice[old[step]])
+        first += highest < 0.05 * running[-1]
+        last += highest < 0.95 * running[-1]
+    return first, last, int(by_lag.argmax() + least), float(in_voice / by_lag.sum())
+
+
+@compiled
+def _share_of_both(
+    new: NDArray[np.bool_], old: NDArray[np.bool_], first: int, last: int, lag: int
+) -> float:
+    """Of those frames of the new clip, the share that are true in both, at that lag."""
+    frames = np.arange(max(first, lag, 0), last + 1)
+    both = new[frames] & old[np.minimum(frames - lag, len(old) - 1)]
+    return float(both.sum() / max(len(frames), 1))

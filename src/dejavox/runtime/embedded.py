@@ -130,7 +130,7 @@ class Embedded:
                     self.withdrawn.add(output.uid)
                 case Joined():
                     self.joined_results += 1
-        self._partition.table.now_ms = now_ms
+        self._partition.table.advance_to(now_ms)
         self._partition.table.commit_all()
         return ended
 

@@ -123,7 +123,7 @@ def copy_database(
         last_ms = max((expires_ms for expires_ms, *_ in _rows(source)), default=0)
         kept_ms = max(rules.keep_ms, last_ms - now_ms)
         for expires_ms, group, slot, value in _rows(source):
-            table.now_ms = expires_ms - kept_ms
+            table.advance_to(expires_ms - kept_ms)
             migration.write(group, slot, value)
             table.commit_all()
         table.commit_all(source.offset)
@@ -138,7 +138,7 @@ class Migration:
         self._blind_spots = BlindSpots(table, self._homes, rules)
 
     def restore(self, changelog_record: bytes, written_ms: int, offset: int) -> None:
-        self._table.now_ms = written_ms
+        self._table.advance_to(written_ms)
         for group, slot, value, _ in _changelog_decoder.decode(changelog_record):
             self.write(group, slot, value)
         self._table.commit_all(offset)

@@ -50,7 +50,8 @@ class Partition:
     ) -> list[Output]:
         """`time_ms` is when the messages were sent, which stays the same if they are read again."""
         stage = self._cluster if stream is Stream.POSTINGS else self.campaigns
-        self.table.now_ms, outputs = self._clock(), list[Output]()
+        self.table.advance_to(self._clock())
+        outputs: list[Output] = []
         for message in messages:
             if not (isinstance(message, Referral) and self._is_repeated(message, request)):
                 self.table.close_batch(over_bytes=_CHANGELOG_RECORD_BYTES)
@@ -58,7 +59,7 @@ class Partition:
         return outputs
 
     def close_findings(self, because: str = "") -> list[Output]:
-        self.table.now_ms = self._clock()
+        self.table.advance_to(self._clock())
         return self.campaigns.findings.close_all(self.table.now_ms, because)
 
     def _is_repeated(self, referral: Referral, request: int | None) -> bool:

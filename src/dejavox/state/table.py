@@ -6,6 +6,7 @@ lost, or of a row that the changelog lacks.
 """
 
 from collections import deque
+from functools import lru_cache
 from typing import NamedTuple
 
 from dejavox.state.seal import NotAuthentic, Seal
@@ -14,6 +15,8 @@ from dejavox.state.store import GROUP_BYTES, Store, Write
 # A slot this long may be the hash of an account, which a guess could confirm, so it is sealed too.
 _SECRET_SLOT_BYTES = 8
 _SLOT_CONTEXT = b"slot"
+# Expiry goes straight to the store, so what is remembered of it must soon be read again.
+_RECENT_MS, _RECENT_ROWS = 1_000, 512
 
 
 class Batch(NamedTuple):
@@ -29,6 +32,15 @@ class _Pending:
         self.size = self.written_ms = 0
 
 
+class _Recent:
+    """What was lately read or written, unsealed. In a flood, every query asks for the same rows."""
+
+    def __init__(self, since_ms: int) -> None:
+        self.since_ms = since_ms
+        self.rows: dict[tuple[bytes, bytes], bytes | None] = {}
+        self.groups: dict[bytes, dict[bytes, bytes]] = {}
+
+
 class Table:
     """Rows by group and slot. Reads see every write. A row expires `keep_ms` after its last."""
 
@@ -37,29 +49,34 @@ class Table:
         store.set_keep(keep_ms)
         self.store = store
         self.now_ms = 0
-        """The time that writes are stamped with. The runtime sets it."""
+        """The time that writes are stamped with."""
         self._keep_ms, self._seal = keep_ms, seal
+        self._sealed_slot = lru_cache(_RECENT_ROWS)(seal.seal) if seal else None
         self._pending = deque([_Pending()])  # The last is open, and the rest are closed.
         self._closed: deque[Batch] = deque()
+        self._recent = _Recent(0)
 
     def get(self, group: bytes, slot: bytes) -> bytes | None:
+        if (rows := self._recent.groups.get(group)) is not None:
+            return rows.get(slot)
+        if (group, slot) in self._recent.rows:
+            return self._recent.rows[group, slot]
         for pending in reversed(self._pending):
             if (slots := pending.groups.get(group)) and slot in slots:
                 return slots[slot]
-        key = self._key(group, slot)
-        stored = self.store.get(key)
-        return None if stored is None else self._open(stored, key)
+        stored = self.store.get(key := self._key(group, slot))
+        value = self._recent.rows[group, slot] = None if stored is None else self._open(stored, key)
+        return value
 
     def rows(self, group: bytes) -> dict[bytes, bytes]:
-        stored = self.store.rows(group)
-        rows = {self._slot_of(key): self._open(value, key) for key, value in stored.items()}
-        for pending in self._pending:
-            for slot, value in pending.groups.get(group, {}).items():
-                if value is None:
-                    rows.pop(slot, None)
-                else:
-                    rows[slot] = value
-        return rows
+        if (rows := self._recent.groups.get(group)) is None:
+            stored = self.store.rows(group)
+            rows = {self._slot_of(key): self._open(value, key) for key, value in stored.items()}
+            for pending in self._pending:
+                for slot, value in pending.groups.get(group, {}).items():
+                    _change(rows, slot, value)
+            self._recent.groups[group] = rows
+        return rows.copy()
 
     def put(self, group: bytes, slot: bytes, value: bytes | None) -> None:
         """A value of None deletes the row."""
@@ -67,6 +84,17 @@ class Table:
         slots = pending.groups.setdefault(group, {})
         pending.size += len(value or b"") + (-len(slots[slot] or b"") if slot in slots else 48)
         slots[slot], pending.written_ms = value, self.now_ms
+        if (rows := self._recent.groups.get(group)) is not None:
+            _change(rows, slot, value)
+        else:
+            self._recent.rows[group, slot] = value
+
+    def advance_to(self, now_ms: int) -> None:
+        """The runtime calls this before each piece of work."""
+        self.now_ms, recent = now_ms, self._recent
+        is_stale = abs(now_ms - recent.since_ms) >= min(_RECENT_MS, self._keep_ms // 2)
+        if is_stale or len(recent.rows) + len(recent.groups) > _RECENT_ROWS:
+            self._recent = _Recent(now_ms)
 
     def close_batch(self, over_bytes: int = 0) -> None:
         """Close the open batch, if it is that large. Call it only between a stage's messages."""
@@ -86,7 +114,7 @@ class Table:
 
     def commit(self, offset: int) -> None:
         """Move the oldest closed batch to the store, now that the changelog has it at `offset`."""
-        self.restore(self._closed.popleft(), offset)
+        self._apply(self._closed.popleft(), offset)
         self._pending.popleft()
 
     def commit_all(self, offset: int | None = None) -> None:
@@ -94,15 +122,20 @@ class Table:
         self.close_batch()
         if self._closed or offset is not None:
             writes = [write for batch in self._closed for write in batch.writes]
-            self.restore(Batch(writes, self.now_ms), offset)
+            self._apply(Batch(writes, self.now_ms), offset)
             self._pending, self._closed = deque([_Pending()]), deque()
 
-    def restore(self, batch: Batch, offset: int | None) -> None:
+    def restore(self, batch: Batch, offset: int) -> None:
+        """Apply a batch that another table wrote."""
+        self._recent = _Recent(self.now_ms)
+        self._apply(batch, offset)
+
+    def _apply(self, batch: Batch, offset: int | None) -> None:
         self.store.apply(batch.writes, batch.written_ms + self._keep_ms, offset)
 
     def _key(self, group: bytes, slot: bytes) -> bytes:
-        if self._seal and len(slot) >= _SECRET_SLOT_BYTES:
-            return group + self._seal.seal(slot, _SLOT_CONTEXT)
+        if self._sealed_slot and len(slot) >= _SECRET_SLOT_BYTES:
+            return group + self._sealed_slot(slot, _SLOT_CONTEXT)
         return group + slot
 
     def _slot_of(self, key: bytes) -> bytes:
@@ -118,3 +151,10 @@ class Table:
             return self._seal.open(stored, context) if self._seal else stored
         except NotAuthentic:
             self.store.fail("a row failed to authenticate")
+
+
+def _change(rows: dict[bytes, bytes], slot: bytes, value: bytes | None) -> None:
+    if value is None:
+        rows.pop(slot, None)
+    else:
+        rows[slot] = value

@@ -86,9 +86,11 @@ class AudioUses(Struct, array_like=True):
 
 
 def are_all_retries(uses: list[Use], within_ms: int) -> bool:
-    """Usually each is a retry of the one before, which is quick to see."""
-    in_a_chain = all(is_retry(a, b, within_ms) for a, b in itertools.pairwise(uses))
-    return in_a_chain or len(_group_retries(uses, within_ms)) == 1
+    """Usually each is a retry of the one before, or the first has none, which is quick to see."""
+    if all(is_retry(a, b, within_ms) for a, b in itertools.pairwise(uses)):
+        return True
+    first_has_one = any(is_retry(uses[0], other, within_ms) for other in uses[1:])
+    return first_has_one and len(_group_retries(uses, within_ms)) == 1
 
 
 def _group_retries(uses: list[Use], within_ms: int) -> list[list[Use]]:

@@ -1,8 +1,10 @@
 """Takes each of the cluster stage's messages to the code that handles it."""
 
+import hashlib
+
 from dejavox.features.clip import Clip
 from dejavox.features.signature import FRAME_BYTES
-from dejavox.matching import local_dtw, paper, timing, waveform
+from dejavox.matching import local_dtw, paper, shared_audio, timing, waveform
 from dejavox.rules import Rules
 from dejavox.stages.cluster import homes, key_bucket, referrals, results
 from dejavox.stages.cluster.blind_spots import BlindSpots
@@ -83,6 +85,7 @@ def warm_up(rules: Rules) -> None:
     if rules.profile == "paper":
         paper.is_similar(bytes(640), bytes(640), rules.paper_distance)
     else:
-        clip = Clip(frames, bytes(64))
+        clip = Clip(frames, b"\x80" * 64 + hashlib.shake_128().digest(1_024))
         waveform.correlate(clip, [clip], local_dtw.peaks(frames, [frames]))
+        shared_audio.overlap(clip, clip)
         timing.keeps_time(frames, frames, local_dtw.align(frames, frames))
