@@ -31,7 +31,7 @@ _DECISIONS = {
 }
 _ABSENT = {"", "n/a", "na", "nan", "none", "null"}
 _HEXADECIMAL = re.compile(rb"(?:\\x|0x)?[0-9a-fA-F]{256,}")
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_STANDARD_DIGITS = {b"-": b"+", b"_": b"/", b" ": b"", b"\t": b"", b"\r": b"", b"\n": b""}
 
 
 class Reading(NamedTuple):
@@ -111,11 +111,14 @@ def from_base64(text: str) -> bytes:
     """Standard or URL-safe, padded or not, wrapped or not, bare or as a data: URL."""
     if text.lstrip().startswith("data:"):
         text = text.partition("base64,")[2]
-    digits = text.encode(errors="replace").translate(_URL_SAFE, b" \t\r\n")
+    digits = text.encode(errors="replace").rstrip(b"=")
+    # Searching for one byte is many times quicker than translating or splitting a whole clip.
+    for written, standard in _STANDARD_DIGITS.items():
+        digits = digits.replace(written, standard)
     if _HEXADECIMAL.fullmatch(digits) and len(set(digits[:4096])) >= 10:
         raise Rejected("audio is hexadecimal, and must be base64")
     # Padding in the middle ends a chunk that was encoded on its own.
-    chunks = (chunk for chunk in digits.split(b"=", 2 * limits.MAX_FRAMES) if chunk)
+    chunks = digits.split(b"=", 2 * limits.MAX_FRAMES) if b"=" in digits else [digits]
     try:
         return b"".join(
             pybase64.b64decode(chunk + b"=" * (-len(chunk) % 4), validate=True) for chunk in chunks
