@@ -1,15 +1,21 @@
 """Verdicts on telephone calls: line sounds, echoes, second parties, retries and replays."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 from dejavox.audio import RATE, effects
 from dejavox.audio.wav import to_wav
 from dejavox.lab import calls, channels, disguises, line_sounds
+from dejavox.lab.bench import LabFingerprinter
+from dejavox.lab.corpus import distinct, read_corpus
+from dejavox.lab.material import material
+from dejavox.rules import Rules
 from dejavox_schemas.finding import Activity, Kind
 from tests.support import need
 from tests.support.embedded import Run, fingerprint
-from tests.support.speech import HOUR, probes, real, voice
+from tests.support.speech import CORPUS, HOUR, probes, real, voice
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +50,17 @@ def test_what_the_line_adds_pages_nobody_and_hides_no_attack(run, speech, name):
     assert not pages(run)
     attack = [fingerprint(line(x, rng), speaker="victim") for x in probes(speech[6], 3, sigma=3e-4)]
     assert [run(probe) for probe in attack] == ["clear", "clear", "suspect"]
+
+
+def test_a_chance_likeness_of_two_words_does_not_make_shared_static_a_voice():
+    """The same static gives two of these calls one waveform, and their words align by chance."""
+    need(CORPUS.is_dir(), "the speech corpus in ../shared/corpus")
+    digits = [c for c in distinct(read_corpus(CORPUS)) if (c.set, c.half) == ("digits", "report")]
+    (words,) = material(digits, 50, 0)
+    words = dataclasses.replace(words, stolen=words.stolen[:10])
+    fingerprinter = LabFingerprinter(Rules(), 0)
+    measured = calls.measure_line("static, 25 dB louder", words, words.others, fingerprinter, 0)
+    assert (measured["accounts"], measured["paged"]) == (10, 0)
 
 
 @pytest.mark.parametrize("name", line_sounds.LINE_SOUNDS)

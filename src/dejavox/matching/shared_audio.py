@@ -60,6 +60,9 @@ def overlap(new: Clip, old: Clip) -> Overlap:
         # A codec can spoil the signatures over much of a stretch whose waveforms still agree.
         in_new += [found.first, found.last]
         in_old += [found.first - lag, found.last - lag]
+        if voice_share * alignment.score < thresholds.ALIKE_SCORE:
+            # Any two voices earn that little by chance, so only the waveforms show what is shared.
+            voice_share = 0
         voice_share = max(
             voice_share, _share_of_both(new_is_voice, old_is_voice, found.first, found.last, lag)
         )
