@@ -12,6 +12,7 @@ class Kind(StrEnum):
     REPLAY = "replay"
     BACKGROUND = "background"
     UNSCORABLE = "unscorable"
+    FAILED_ATTEMPTS = "failed-attempts"
     ONE_SHOT = "one-shot"
     HEARTBEAT = "heartbeat"
     TEST = "test"

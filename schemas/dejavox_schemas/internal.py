@@ -68,7 +68,7 @@ class QueryInfo(Struct, frozen=True, array_like=True):
     channel_keys: tuple[ChannelKeys, ...] = ()
     """If the channels differ, one for each party that speaks."""
     score: float | None = None
-    """The verifier's. It is shown to analysts, and decides nothing."""
+    """The verifier's. It is shown to analysts, and a climb in it raises a finding."""
 
     @property
     def order(self) -> tuple[int, int]:
@@ -208,6 +208,14 @@ class Enquiry(Struct, frozen=True, array_like=True, tag=13):
     query: QueryInfo
 
 
+class Watched(Struct, frozen=True, array_like=True, tag=14):
+    """A query at an account where the verifier has lately rejected a run of them."""
+
+    query: QueryInfo
+    failures: list[QueryInfo] = []
+    """The run's queries that have not been sent before, if this one is in it."""
+
+
 class Link(IntEnum):
     """Why two queries belong together."""
 
@@ -279,7 +287,7 @@ class Fingerprint(Struct, frozen=True):
 
 
 ForCluster = Posting | KeyPosting | Referral | Comparison | Awaited | Result | Answer
-ForCampaign = Match | OneShotResult | Decision | Unchecked | Dismissal | Enquiry
+ForCampaign = Match | OneShotResult | Decision | Unchecked | Dismissal | Enquiry | Watched
 Message = ForCluster | ForCampaign | Tick
 
 

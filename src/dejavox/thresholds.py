@@ -143,10 +143,16 @@ BURST_QUERIES = 16
 PAIRS_IN_A_BUCKET = 8
 """Separate pairs in an account's whole bucket, for an attacker who spaces them out."""
 
-# Queries that could not be checked (stages/cluster/blind_spots.py, stages/campaign/stage.py).
+# Runs of unchecked or rejected queries (stages/cluster/runs.py, stages/campaign/notices.py).
 
-UNCHECKED_QUERIES = 30
-"""Queries. This many, if they are most of the latest, are more than a muted microphone makes."""
+RUN_QUERIES = 30
+"""Queries, if they are most of the latest. A muted microphone or a cold makes fewer."""
+
+CLIMB_SHARE = 0.9
+"""Of the pairs of an early and a late score, in which the late one is higher.
+
+With ten of each, scores that only wander reach this about once in a thousand.
+"""
 
 BROKEN_CLIENT_ACCOUNTS = 3
 """Accounts that are that blind, or share that many queries. They have one finding between them."""

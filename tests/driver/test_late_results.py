@@ -31,6 +31,10 @@ STORIES = {
         [(after_the_prompt(n), f"v{n}", False) for n in range(20)],
         [("background", "Low"), ("probing", "High")],
     ),
+    "a search with new speech for each query": (
+        [(voice(200 + n, 1), "v", n == 31) for n in range(32)],
+        [("failed-attempts", "Critical")],
+    ),
     "an accepted customer who hears a prompt": (
         [(after_the_prompt(n), "a", True) for n in range(4)],
         [],

@@ -48,6 +48,14 @@ def finding(shared, uid):
     return wait_for(alerts, "the alert")[0]
 
 
+def test_a_query_is_suspect_at_an_account_whose_attempts_keep_failing(shared, servers):
+    for n in range(30):
+        servers[n % 2].check(record(voice(900 + n, 1), f"f{n}", speaker="ida", accepted=False))
+    answer = servers[0].check(record(voice(930, 1), "f30", speaker="ida"))
+    assert answer["verdict"] == "suspect"
+    assert finding(shared, answer["campaign"])["unmapped"]["kind"] == "failed-attempts"
+
+
 @pytest.mark.parametrize("accounts", [("ann",) * 3, ("a", "b", "c")], ids=["one", "rotating"])
 def test_a_third_probe_is_flagged_whichever_servers_saw_the_others(shared, servers, accounts):
     copies = probes(voice(len(set(accounts))), 3)

@@ -17,6 +17,7 @@ TITLES = {
     Kind.REPLAY: "Replayed voice recording",
     Kind.BACKGROUND: "Background audio shared by many callers",
     Kind.UNSCORABLE: "Queries cannot be checked",
+    Kind.FAILED_ATTEMPTS: "Many failed attempts at one account",
     Kind.ONE_SHOT: "Possible adversarial example",
     Kind.HEARTBEAT: "Dejavox heartbeat",
     Kind.TEST: "Dejavox test finding",

@@ -22,6 +22,11 @@ _BY_KIND: dict[str, str] = {
         "Listen to the flagged calls. One flag is often a noisy line, but several at one account "
         f"suggest a prepared adversarial example. {_STEP_UP}"
     ),
+    Kind.FAILED_ATTEMPTS: (
+        "No two of these queries were found to be copies, so listen to a few. A search with new "
+        "or heavily disguised speech looks like this, and so does a customer whose enrolment has "
+        f"gone stale. {_STEP_UP}"
+    ),
     Kind.UNSCORABLE: (
         "Probing would not be seen in these queries. Run dejavox doctor to learn why they cannot "
         "be checked. If the verifier can read audio that Dejavox cannot, make it refuse that audio."
@@ -38,7 +43,7 @@ def next_steps(finding: Alert, *, any_accepted: bool) -> list[str]:
         return [f"Go on with the finding that it joined: dejavox explain {finding.merged_into}"]
     if finding.kind not in _BY_KIND or finding.severity == "informational":
         return ["Nothing needs doing."]
-    is_attack = finding.kind in (Kind.PROBING, Kind.REPLAY, Kind.ONE_SHOT)
+    is_attack = finding.kind not in (Kind.UNSCORABLE, Kind.BACKGROUND)
     if finding.dismissed_by:
         return ["Nothing, if the dismissal was right. If the campaign grows, a new finding opens."]
     steps = [_BROKEN_IN] if is_attack and (any_accepted or finding.severity == "critical") else []

@@ -69,8 +69,7 @@ def z_by_lag(new: Clip, old: Clip, peak: Peak) -> NDArray[np.float64]:
     sums = _sums(new_signs, np.flatnonzero(in_new), old_signs, in_old)
     chance = np.sqrt(_WORD * max(min(in_new.sum(), in_old.sum()), 1))
     z, _ = _clear_peak(sums, chance)
-    scaled: NDArray[np.float64] = sums * (z / max(np.abs(sums).max(), 1))
-    return scaled
+    return sums.astype(np.float64) * (z / max(int(np.abs(sums).max()), 1))
 
 
 @compiled

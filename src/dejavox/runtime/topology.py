@@ -38,6 +38,7 @@ from dejavox_schemas.internal import (
     Referral,
     Result,
     Unchecked,
+    Watched,
 )
 from dejavox_schemas.public import DeadLetter
 
@@ -97,6 +98,7 @@ class Partitioning:
                 | OneShotResult(query)
                 | Decision(query)
                 | Enquiry(query)
+                | Watched(query)
                 | Unchecked([query, *_])
             ):
                 number = hashing.number(query.tenant) % self.campaign_partitions

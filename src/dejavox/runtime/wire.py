@@ -27,6 +27,7 @@ from dejavox_schemas.internal import (
     Receipt,
     Tick,
     Ticket,
+    Watched,
 )
 from dejavox_schemas.public import DeadLetter, Verdict
 
@@ -158,7 +159,7 @@ def _verdict(partition: Partition, messages: list[Message], ticket: Ticket) -> V
     """On the ticket's query, if these messages have brought it to the campaign stage."""
     for message in messages:
         match message:
-            case Match(new=query) | OneShotResult(query) | Enquiry(query):
+            case Match(new=query) | OneShotResult(query) | Enquiry(query) | Watched(query):
                 if query.query_hash == ticket.query_hash:
                     return partition.campaigns.verdict_for(query)
     return None

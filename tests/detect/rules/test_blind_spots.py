@@ -14,13 +14,13 @@ def pages_from(accounts, checked_between=0):
     return [alert for alert in detector.alerts if alert.is_alert]
 
 
-@fails_without(UNCHECKED_QUERIES=HUGE)
+@fails_without(RUN_QUERIES=HUGE)
 def test_an_account_where_the_detector_is_blind_is_reported():
     pages = [(page.kind, page.severity.name, page.count) for page in pages_from(30 * ["a"])]
     assert pages == [("unscorable", "MEDIUM", 30)]
 
 
-@fails_without(UNCHECKED_QUERIES=2)
+@fails_without(RUN_QUERIES=2)
 def test_a_customer_with_a_muted_microphone_is_not_reported():
     assert not pages_from(29 * ["a"])
 

@@ -41,7 +41,7 @@ from dejavox.stages.campaign.subject import Extent, Headline, Subject
 from dejavox.stages.outputs import Output, Withdrawn
 from dejavox_schemas.finding import Activity, Finding, Member, Severity
 from dejavox_schemas.internal import Dismissal
-from dejavox_schemas.public import Outcome, Verdict
+from dejavox_schemas.public import Verdict
 
 # This bounds a tick's work. If more are due, the stage asks for another tick.
 _DUE_PER_TICK = 1_000
@@ -146,17 +146,19 @@ class Findings:
             for subject in filter(None, map(self._ledger.subject, sorted(self._ledger.open)))
         ]
 
+    def flag(self, subject: Subject) -> list[Output]:
+        """The verdicts that have not been published. This does not keep a finding open."""
+        members, subject.unflagged = subject.unflagged, []
+        return [verdict for member in members if (verdict := self.verdict(subject, member))]
+
     def verdict(self, subject: Subject, member: Member) -> Verdict | None:
         """The verdict on a member, or None if the subject has no finding."""
         status = subject.status
         headline = status.uid and (status.announced or subject.headline(self._rules))
         if not headline:
             return None
-        outcome: Outcome = "adversarial" if headline.severity >= Severity.HIGH else "suspect"
-        reason, sender = (
-            subject.reason(headline.kind),
-            (member.speaker or None, member.call or None),
-        )
+        outcome, reason = subject.outcome(headline), subject.reason(headline.kind)
+        sender = member.speaker or None, member.call or None
         return Verdict(member.id, outcome, status.uid, reason, *sender, subject.tally.count)
 
     def _open(self, held_since_ms: dict[int, int], time_ms: int) -> list[Output]:
@@ -183,9 +185,7 @@ class Findings:
         # A low finding pages nobody, and a prompt's would never stop growing.
         if headline.severity > Severity.LOW and subject.id not in self._ledger.changed:
             self._ledger.changed.start(subject.id, time_ms)
-        outputs += filter(None, (self.verdict(subject, member) for member in subject.unflagged))
-        subject.unflagged = []
-        return outputs
+        return outputs + self.flag(subject)
 
     def _report_progress(self, subject: Subject, time_ms: int) -> list[Output]:
         status, tally = subject.status, subject.tally

@@ -10,7 +10,13 @@ from msgspec.structs import replace
 from dejavox.stages import hashing
 from dejavox.stages.campaign.audio_uses import AudioUses
 from dejavox.stages.campaign.campaigns import Campaign
-from dejavox.stages.campaign.notices import Notice, OneShotNotice, PromptNotice, UncheckedNotice
+from dejavox.stages.campaign.notices import (
+    FailuresNotice,
+    Notice,
+    OneShotNotice,
+    PromptNotice,
+    UncheckedNotice,
+)
 from dejavox.stages.campaign.review import Example
 from dejavox.stages.campaign.subject import Subject
 from dejavox.stages.campaign.tally import Tally
@@ -41,6 +47,7 @@ class Mark(StrEnum):
     """Something that has happened to a query, and must not be counted twice."""
 
     ONE_SHOT_FLAGGED = "unstable"
+    AMONG_FAILURES = "among failures"
     SPARED = "spared"
 
 
@@ -52,7 +59,7 @@ class Membership(NamedTuple):
 
 
 _subject_decoder = msgspec.msgpack.Decoder(
-    Campaign | PromptNotice | UncheckedNotice | OneShotNotice
+    Campaign | PromptNotice | UncheckedNotice | OneShotNotice | FailuresNotice
 )
 _members_decoder = msgspec.msgpack.Decoder(tuple[int, list[int]])
 # A subject that has merged is stored as the id of the other, which takes at most this many bytes.

@@ -2,10 +2,13 @@
 
 from typing import ClassVar
 
+from dejavox import thresholds
 from dejavox.rules import Rules
 from dejavox.stages import hashing
 from dejavox.stages.campaign.subject import Headline, Subject
-from dejavox_schemas.finding import Kind, Severity
+from dejavox_schemas.finding import Kind, Member, Severity
+from dejavox_schemas.internal import QueryInfo
+from dejavox_schemas.public import Outcome
 
 
 class Notice(Subject, kw_only=True):
@@ -15,7 +18,7 @@ class Notice(Subject, kw_only=True):
     def id_for(cls, tenant: str, about: str | int) -> int:
         return hashing.number(cls.kind, tenant, about)
 
-    def headline(self, rules: Rules) -> Headline:
+    def headline(self, rules: Rules) -> Headline | None:
         return Headline(self.kind, Severity.LOW, 0)
 
 
@@ -47,6 +50,40 @@ class UncheckedNotice(Notice, kw_only=True, tag=2):
         return f"{queries}, most of its recent ones, {what}."
 
 
+class FailuresNotice(Notice, kw_only=True, tag=4):
+    """The verifier rejects most queries at an account, as it does in any search."""
+
+    kind: ClassVar[Kind] = Kind.FAILED_ATTEMPTS
+    has_climbed: bool = False
+    was_let_in: bool = False
+
+    def add(self, query: QueryInfo) -> None:
+        self.tally.add(query)
+        self.was_let_in |= bool(query.accepted)
+        self.has_climbed |= self._is_a_run and _climbs(self.tally.members)
+
+    def headline(self, rules: Rules) -> Headline | None:
+        if not self._is_a_run:
+            return None
+        severity = Severity.HIGH if self.has_climbed else Severity.MEDIUM
+        return Headline(self.kind, Severity.CRITICAL if self.was_let_in else severity, 0)
+
+    def outcome(self, headline: Headline) -> Outcome:
+        """Nothing in a query's own audio is against it, and it may be the customer's."""
+        return "suspect"
+
+    def reason(self, kind: Kind) -> str:
+        failed = f"{self.tally.count - self.was_let_in} attempts{self.tally.at_accounts}"
+        climb = ", with scores that climbed" if self.has_climbed else ""
+        then = ", and then accepted one" if self.was_let_in else ""
+        return f"The verifier rejected {failed}, most of its recent ones{climb}{then}."
+
+    @property
+    def _is_a_run(self) -> bool:
+        """Retries count once here, and copies that another finding covers do not count."""
+        return self.tally.count >= thresholds.RUN_QUERIES
+
+
 class OneShotNotice(Notice, kw_only=True, tag=3):
     """The one-shot check has flagged queries at an account."""
 
@@ -62,3 +99,11 @@ class OneShotNotice(Notice, kw_only=True, tag=3):
         queries = f"{count} {'query' if count == 1 else 'queries'}{self.tally.at_accounts}"
         odds = "more than" if self.beyond_chance else "no more than"
         return f"{queries} scored unstably under distortion, {odds} chance explains."
+
+
+def _climbs(members: list[Member]) -> bool:
+    """Whether the latest ten scores are higher than the earliest ten, by a rank test."""
+    scores = [member.score for member in members if member.score is not None]
+    early, late = scores[: len(members) // 2], scores[len(members) // 2 :]
+    higher = sum(after > before for before in early for after in late)
+    return higher >= thresholds.CLIMB_SHARE * (len(members) // 2) ** 2

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from dejavox.rules import Rules
-from dejavox.stages.campaign import flag_rate, unchecked
+from dejavox.stages.campaign import failed_attempts, flag_rate, unchecked
 from dejavox.stages.campaign.allowed import Allowed, Entry
 from dejavox.stages.campaign.explanations import Explanations
 from dejavox.stages.campaign.findings import Findings
 from dejavox.stages.campaign.ledger import Ledger, Mark
 from dejavox.stages.campaign.matches import Matches
-from dejavox.stages.campaign.notices import OneShotNotice
+from dejavox.stages.campaign.notices import FailuresNotice, Notice, OneShotNotice
 from dejavox.stages.campaign.tally import as_member
 from dejavox.stages.outputs import Output
 from dejavox.state.table import Table
@@ -23,8 +23,14 @@ from dejavox_schemas.internal import (
     QueryInfo,
     Tick,
     Unchecked,
+    Watched,
 )
 from dejavox_schemas.public import Verdict
+
+_NOTICES_THAT_FLAG: list[tuple[Mark, type[Notice]]] = [
+    (Mark.ONE_SHOT_FLAGGED, OneShotNotice),
+    (Mark.AMONG_FAILURES, FailuresNotice),
+]
 
 
 class CampaignStage:
@@ -46,6 +52,8 @@ class CampaignStage:
                 return self._matches.decide(query, self._allowed(query, time_ms), time_ms)
             case Unchecked():
                 return self._on_unchecked(message, time_ms)
+            case Watched():
+                return self._on_watched(message, time_ms)
             case OneShotResult():
                 return self._on_one_shot_result(message, time_ms)
             case Dismissal():
@@ -61,13 +69,17 @@ class CampaignStage:
 
     def verdict_for(self, query: QueryInfo) -> Verdict | None:
         """The verdict on a query as things stand, or None if it is in no finding."""
+        verdict = self._verdict_as_a_copy(query)
+        for mark, kind in _NOTICES_THAT_FLAG:
+            if not verdict and self._ledger.has_mark(mark, query):
+                notice = self._ledger.subject(kind.id_for(query.tenant, query.speaker))
+                verdict = self.findings.verdict(notice, as_member(query)) if notice else None
+        return verdict
+
+    def _verdict_as_a_copy(self, query: QueryInfo) -> Verdict | None:
         campaign_id, is_member = self._ledger.membership(query)
         campaign = self._ledger.campaign(campaign_id) if is_member else None
-        verdict = self.findings.verdict(campaign, as_member(query)) if campaign else None
-        if not verdict and self._ledger.has_mark(Mark.ONE_SHOT_FLAGGED, query):
-            notice = self._ledger.subject(OneShotNotice.id_for(query.tenant, query.speaker))
-            return self.findings.verdict(notice, as_member(query)) if notice else None
-        return verdict
+        return self.findings.verdict(campaign, as_member(query)) if campaign else None
 
     def _on_match(self, match: Match, time_ms: int) -> list[Output]:
         allowed = self._allowed(match.new, time_ms)
@@ -87,6 +99,19 @@ class CampaignStage:
                 queries, self._ledger, self.findings, time_ms, tenant_wide=report.is_tenant_wide
             )
         return outputs
+
+    def _on_watched(self, watched: Watched, time_ms: int) -> list[Output]:
+        allowed, outputs = self._allowed(watched.query, time_ms), list[Output]()
+
+        def is_covered(query: QueryInfo) -> bool:
+            if monitor := allowed.monitor((query.speaker, query.source)):
+                outputs.extend(self._ledger.spare(query, monitor.name))
+            return bool(monitor or self._verdict_as_a_copy(query))
+
+        reported = failed_attempts.report(
+            watched, self._ledger, self.findings, time_ms, is_covered=is_covered
+        )
+        return outputs + reported
 
     def _on_one_shot_result(self, result: OneShotResult, time_ms: int) -> list[Output]:
         query, flagged = result.query, result.outcome == "flagged"

@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from dejavox.rules import Rules
 from dejavox.stages.campaign.tally import Tally
 from dejavox_schemas.finding import Kind, Member, Severity
+from dejavox_schemas.public import Outcome
 
 
 class Headline(NamedTuple):
@@ -60,6 +61,10 @@ class Subject(Struct, kw_only=True, array_like=True):
     def headline(self, rules: Rules) -> Headline | None:
         """None while there is too little for a finding."""
         raise NotImplementedError
+
+    def outcome(self, headline: Headline) -> Outcome:
+        """The verdict on the finding's queries."""
+        return "adversarial" if headline.severity >= Severity.HIGH else "suspect"
 
     def reason(self, kind: Kind) -> str:
         """One sentence. It holds none of a sender's text, so it is safe wherever it is shown."""

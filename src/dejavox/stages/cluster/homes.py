@@ -42,6 +42,14 @@ class Homes:
         row = self._table.get(_group(number), _QUERY)
         return _decoder.decode(row) if row else None
 
+    def decided(self, number: int) -> StoredQuery | None:
+        """As `get`, with the late decision if that has come."""
+        stored = self.get(number)
+        if not stored or not (row := self._table.get(_group(number), _RESULT)):
+            return stored
+        result = msgspec.msgpack.decode(row, type=Result)
+        return replace(stored, query=_decided(stored.query, result))
+
     def put(self, number: int, stored: StoredQuery) -> None:
         self._table.put(_group(number), _QUERY, msgspec.msgpack.encode(stored))
 

@@ -8,6 +8,7 @@ from dejavox.matching import local_dtw, paper, shared_audio, timing, waveform
 from dejavox.rules import Rules
 from dejavox.stages.cluster import homes, key_bucket, referrals, results
 from dejavox.stages.cluster.blind_spots import BlindSpots
+from dejavox.stages.cluster.failures import Failures
 from dejavox.stages.cluster.home_bucket import HomeBuckets
 from dejavox.stages.cluster.homes import Homes, StoredQuery
 from dejavox.stages.outputs import Output, Redelivered
@@ -34,6 +35,7 @@ class ClusterStage:
         self._homes = Homes(table, partition, awaits_results=rules.awaits_results)
         self._buckets = HomeBuckets(table, self._homes, rules, is_partial=is_partial)
         self._blind_spots = BlindSpots(table, self._homes, rules)
+        self._failures = Failures(table, self._homes, rules)
 
     def process(self, message: Message, time_ms: int) -> list[Output]:
         """Matching goes by the queries' own times, so this stage has no use for ticks."""
@@ -51,8 +53,20 @@ class ClusterStage:
             case Result():
                 return results.add_result(message, self._table)
             case Answer():
-                return [*self._homes.decide(message.address.number, message.result)]
+                return self._on_result(message.address.number, message.result)
         return []
+
+    def _on_result(self, number: int, result: Result) -> list[Output]:
+        is_first = self._is_undecided(number)
+        outputs: list[Output] = [*self._homes.decide(number, result)]
+        stored = self._homes.decided(number) if is_first else None
+        if stored and stored.query.accepted is not None:
+            outputs += self._failures.count(stored.query, number, is_checked=bool(stored.views))
+        return outputs
+
+    def _is_undecided(self, number: int) -> bool:
+        stored = self._homes.decided(number)
+        return stored is not None and stored.query.accepted is None
 
     def _on_posting(self, posting: Posting) -> list[Output]:
         """The keys are filed from here, so that no referral can arrive before its query has."""
@@ -63,10 +77,17 @@ class ClusterStage:
         if is_new:
             self._homes.put(number, StoredQuery(bucket, query, posting.views))
             if not posting.views:
-                return [*self._blind_spots.count_unchecked(query, number)]
-            self._blind_spots.count_checked(query)
+                outputs += self._blind_spots.count_unchecked(query, number)
+            else:
+                self._blind_spots.count_checked(query)
         if posting.views and bucket:
             outputs += self._buckets.add(posting, number, is_new=is_new)
+        # These follow the matches, which tell the campaign stage whether the query is a copy.
+        if is_new:
+            outputs += self._failures.count(query, number, is_checked=bool(posting.views))
+        elif query.accepted is not None and self._is_undecided(number):
+            # `dejavox serve` was asked first, and now the topic brings the verifier's decision.
+            outputs += self._on_result(number, Result(b"", query.accepted, query.score))
         address = self._homes.address(number)
         for anchored in posting.anchored_keys:
             spot = anchored.spot
