@@ -16,7 +16,7 @@ from tests.support.speech import CORPUS, manifest, voice
 def test_the_quick_evaluation(tmp_path):
     need(importlib.util.find_spec("resemblyzer"), "the lab extra")
     manifest("sentences")
-    parts = ("--only", "genuine", "attacks", "disguises", "calls", "situations")
+    parts = ("--only", "genuine", "attacks", "disguises", "break-ins", "calls", "situations")
     done = dejavox(
         "evaluate", CORPUS, "--quick", *parts, "--out", tmp_path, "--cache", tmp_path, timeout=900
     )
@@ -30,8 +30,10 @@ def test_the_quick_evaluation(tmp_path):
     assert not any(row["detectors"]["default"]["findings"] for row in results["genuine"])
     assert all(r["same_account"] == 1 for r in results["replays"] if r["set"] == "sentences")
     assert all(row["linked"] == 1 for row in results["loud"] if row["set"] == "sentences")
+    break_ins = {row["attacker"]: row for row in results["break_ins"]}
+    assert break_ins["FakeBob"]["paged_at"] == [3, 3]
     page = (tmp_path / "report.html").read_text()
-    assert page.count('<img src="data:image/png') == 2
+    assert page.count('<img src="data:image/png') == 3
     assert "Q = 12" in page
     assert "<h2>Replays</h2>" in page
 

@@ -80,6 +80,13 @@ class Bench:
         with mock.patch.dict(vars(thresholds), other) if other else nullcontext():
             return self._embedded.check(fingerprint)
 
+    def decide(self, fingerprint: Fingerprint, *, accepted: bool) -> Verdict:
+        """Show a query again, now with the verifier's decision."""
+        posting = fingerprint.posting
+        assert posting
+        decided = replace(posting, query=replace(posting.query, accepted=accepted))
+        return self.show(replace(fingerprint, posting=decided))
+
     def is_flagged(self, fingerprint: Fingerprint) -> bool:
         """As known now: a campaign's first members are flagged only once it has a finding."""
         return self._embedded.verdict_for(fingerprint) is not None

@@ -104,6 +104,24 @@ def shuffling(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
     return np.concatenate([parts[i] for i in rng.permutation(3)])
 
 
+def reordering(piece_ms: int) -> Disguise:
+    """Cut into pieces of that length, from a new offset each time, and put back in any order."""
+    length = piece_ms * RATE // 1000
+
+    def reordered(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+        pieces = np.split(x, range(int(rng.integers(length)), len(x), length))
+        return np.concatenate([pieces[i] for i in rng.permutation(len(pieces))])
+
+    return reordered
+
+
+def wavering(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
+    """The speed swings by up to a tenth, between one and four times a second."""
+    at = np.arange(len(x))
+    swing = np.sin(2 * np.pi * (rng.uniform(1, 4) * at / RATE + rng.random()))
+    return effects.as_samples(np.interp(np.cumsum(1 + rng.uniform(0.03, 0.1) * swing), at, x))
+
+
 def mix(*disguises: Disguise) -> Disguise:
     def mixed(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
         for disguise in disguises:
@@ -115,10 +133,11 @@ def mix(*disguises: Disguise) -> Disguise:
 
 _SINGLE = (
     *(nothing, gain, padding, beep, decoy, speed, reverberation, noise),
-    *(equalisation, cropping, tempo, codec, dropouts, clipping, babble, hum, shuffling),
+    *(equalisation, cropping, tempo, codec, dropouts, clipping, babble, hum, shuffling, wavering),
 )
 DISGUISES: dict[str, Disguise] = {
     **{disguise.__name__: disguise for disguise in _SINGLE},
+    **{f"reordering, {ms} ms": reordering(ms) for ms in (400, 200, 100, 50)},
     "light mix": mix(equalisation, cropping, gain, padding),
     "channel mix": mix(reverberation, equalisation, codec),
     "heavy mix": mix(speed, decoy, reverberation, heavy_noise),

@@ -13,6 +13,7 @@ import numpy as np
 from dejavox.audio import Samples
 from dejavox.errors import DejavoxError
 from dejavox.lab import (
+    break_ins,
     calls,
     channels,
     evasion,
@@ -32,7 +33,7 @@ from dejavox.oneshot.calibration import rate_at_most
 from dejavox.oneshot.models import Differentiable, load_model
 from dejavox.rules import Rules
 
-PARTS = ("genuine", "attacks", "disguises", "calls", "situations", "one-shot")
+PARTS = ("genuine", "attacks", "disguises", "break-ins", "calls", "situations", "one-shot")
 
 _PROFILES = ("default", "paper")
 
@@ -45,9 +46,11 @@ class Size:
     """Of each undisguised attack."""
     genuine: int
     pairs: int
+    budget: int
+    """The queries that an attacker may spend on breaking in."""
 
 
-FULL, QUICK = Size(50, 102, 5_000, 300), Size(2, 24, 90, 20)
+FULL, QUICK = Size(50, 102, 5_000, 300, 600), Size(2, 24, 90, 20, 35)
 
 
 @dataclass
@@ -219,6 +222,27 @@ class Evaluation:
                         }
                     )
         return {"disguises": rows}
+
+    def _break_ins(self) -> dict[str, Any]:
+        speech = readable([clip for clip in self._clips if clip.set == self._longest.name])
+        starts = break_ins.starts(speech, load_model(self.model), self.size.attacks, self.seed)
+        if not starts:
+            self.progress("No break-ins: they need named speakers, some with 45 s of speech")
+            return {}
+        rows = []
+        for attacker in break_ins.ATTACKERS:
+            self.progress(f"Break-ins: {attacker.name}")
+            rows.append(
+                break_ins.measure(
+                    attacker,
+                    starts,
+                    self._decoys,
+                    self._fingerprinters["default"],
+                    budget=self.size.budget,
+                    seed=self.seed,
+                )
+            )
+        return {"break_ins": rows}
 
     def _calls(self) -> dict[str, Any]:
         fingerprinter, seed = self._fingerprinters["default"], self.seed

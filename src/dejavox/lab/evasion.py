@@ -32,11 +32,15 @@ class Scenario:
     interval_s: float = 1
     flood: int = 0
     """Spliced junk sent between probes, to push them out of their bucket."""
+    claims_an_account: bool = True
+    """In identification nobody does, so only the source can stay the same or rotate."""
 
 
 SCENARIOS = [
     *(Scenario(name, name) for name in DISGUISES),
     Scenario("paired heavy mix", "heavy mix", paired=True),
+    Scenario("paired reordering, 50 ms", "reordering, 50 ms", paired=True),
+    Scenario("paired heavy mix, in identification", "heavy mix", True, claims_an_account=False),
     Scenario("5 genuine queries between", between=5),
     Scenario("one query an hour", interval_s=3600),
     Scenario("bucket flooded between", flood=60),
@@ -102,7 +106,9 @@ def _traffic(
     )
     for n, query in enumerate(itertools.islice(sent, QUERIES)):
         at_s = (n + 1) * scenario.interval_s
-        who = {"speaker": f"victim-{n}" if rotating else "victim", "source": f"s{n * rotating}"}
+        who = {"source": f"s{n * rotating}"}
+        if scenario.claims_an_account:
+            who["speaker"] = f"victim-{n}" if rotating else "victim"
         yield fingerprinter(query, at_s, **who), True
         for clip in itertools.islice(genuine, scenario.between):
             yield fingerprinter(clip, at_s, **who), False

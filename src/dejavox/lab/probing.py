@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,13 @@ from dejavox.lab import disguises
 from dejavox.lab.attacks import ATTACKS, Attack
 from dejavox.lab.disguises import Disguise
 from dejavox.oneshot.models import SpeakerModel
+
+
+class Verifier(Protocol):
+    @property
+    def threshold(self) -> float: ...
+
+    def score(self, clips: Sequence[Samples]) -> NDArray[np.float32]: ...
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,7 @@ def queries(
     attack: Attack,
     x: Samples,
     seed: Sequence[int],
-    victim: Victim | None = None,
+    victim: Verifier | None = None,
     *,
     disguise: Disguise = disguises.nothing,
     paired: bool = False,

@@ -13,6 +13,8 @@ def render(results: dict[str, Any]) -> str:
     plots = {}
     if "attacks" in results or "disguises" in results:
         plots["detection"] = _detection(results)
+    if "break_ins" in results:
+        plots["break_ins"] = _break_ins(results)
     if "similarity" in results:
         plots["similarity"] = _similarity(results)
     return pages.render("report.html", r=results, plots=plots, oneshot=results.get("oneshot"))
@@ -45,6 +47,29 @@ def _detection(results: dict[str, Any]) -> str:
                 axes.step(numbers, caught, style, where="post", color=f"C{colour}", label=shown)
         axes.set(title=title, xlabel="query number", ylabel="attacks caught, %", ylim=(-2, 102))
         axes.legend(fontsize=8, loc="center right")
+    return pages.image(figure)
+
+
+def _break_ins(results: dict[str, Any]) -> str:
+    """For each attacker, the shares that have been accepted and paged by each query."""
+    rows, numbers = results["break_ins"], np.arange(1, results["size"]["budget"] + 1)
+    figure = pages.new_figure(height=1.9 * len(rows[::2]))
+    panels = figure.subplots(len(rows[::2]), 2, sharex=True, sharey=True, squeeze=False).ravel()
+    for axes, row in zip(panels, rows, strict=False):
+        accepted, paged = (
+            np.array([at or np.inf for at in row[key]]) for key in ("accepted_at", "paged_at")
+        )
+        for label, at in (
+            ("paged", paged),
+            ("accepted", accepted),
+            ("accepted before any page", np.where(accepted < paged, accepted, np.inf)),
+        ):
+            share = 100 * (at[:, None] <= numbers).mean(axis=0)
+            axes.step(numbers, share, where="post", label=label)
+        axes.set(title=row["attacker"], xscale="log", ylim=(-2, 102))
+    panels[0].legend(fontsize=8)
+    figure.supxlabel("query number")
+    figure.supylabel("attacks, %")
     return pages.image(figure)
 
 

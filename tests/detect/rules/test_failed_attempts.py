@@ -111,6 +111,14 @@ def test_queries_that_cannot_be_checked_get_no_second_finding():
     assert account.kinds == {"unscorable"}
 
 
+def test_a_few_queries_that_cannot_be_checked_buy_no_more_attempts():
+    account = Account()
+    for _ in range(15):
+        account(filed(pause(0), "a", accepted=False))
+        account.tries(False)
+    assert account.story == [("CREATE", "failed-attempts", "MEDIUM", 30)]
+
+
 def test_a_redelivered_failure_counts_once():
     account = Account()
     for query in 3 * [filed(phrase(account.rng, 12), "a", accepted=False) for _ in range(29)]:

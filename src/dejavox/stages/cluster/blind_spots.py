@@ -39,6 +39,11 @@ class BlindSpots:
             runs.save(slot, recent)
         return reports
 
+    def is_blind(self, query: QueryInfo) -> bool:
+        """Whether the query's account has a run of unchecked queries."""
+        recent = self._runs.read(_slots(query)[-1])
+        return recent is not None and recent.is_run
+
     def restore(self, query: QueryInfo, stored_as: int, number: int) -> None:
         """Count an unchecked query from an earlier format, which was that one of its account's."""
         runs, slot = self._runs, _slots(query)[-1]

@@ -16,16 +16,16 @@ class Failures:
         # A finding lasts for a window after its last failure, and for another after an acceptance.
         self._watch_ms = 2 * rules.close_after_ms
 
-    def count(self, query: QueryInfo, stored_as: int, *, is_checked: bool) -> list[Watched]:
+    def count(self, query: QueryInfo, stored_as: int, *, is_covered: bool) -> list[Watched]:
         """Call this when a query comes, and again if its decision comes later.
 
-        A query that could not be checked has a run of its own, and counts for nothing in this one.
+        A query that is covered by a run of unchecked ones counts for nothing in this run.
         """
         if not query.speaker:
             return []
         slot, failures = hashing.digest(query.tenant, query.speaker), []
         recent = self._runs.read(slot)
-        if query.accepted is False and is_checked:
+        if query.accepted is False and not is_covered:
             recent = self._runs.add_miss(recent, query, stored_as)
             if recent.is_run:
                 failures = self._runs.take_unreported(recent)

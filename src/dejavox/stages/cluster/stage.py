@@ -21,8 +21,10 @@ from dejavox_schemas.internal import (
     KeyPosting,
     Message,
     Posting,
+    QueryInfo,
     Referral,
     Result,
+    Watched,
 )
 
 
@@ -61,8 +63,12 @@ class ClusterStage:
         outputs: list[Output] = [*self._homes.decide(number, result)]
         stored = self._homes.decided(number) if is_first else None
         if stored and stored.query.accepted is not None:
-            outputs += self._failures.count(stored.query, number, is_checked=bool(stored.views))
+            outputs += self._count_decision(stored.query, number, is_checked=bool(stored.views))
         return outputs
+
+    def _count_decision(self, query: QueryInfo, number: int, *, is_checked: bool) -> list[Watched]:
+        is_covered = not is_checked and self._blind_spots.is_blind(query)
+        return self._failures.count(query, number, is_covered=is_covered)
 
     def _is_undecided(self, number: int) -> bool:
         stored = self._homes.decided(number)
@@ -84,7 +90,7 @@ class ClusterStage:
             outputs += self._buckets.add(posting, number, is_new=is_new)
         # These follow the matches, which tell the campaign stage whether the query is a copy.
         if is_new:
-            outputs += self._failures.count(query, number, is_checked=bool(posting.views))
+            outputs += self._count_decision(query, number, is_checked=bool(posting.views))
         elif query.accepted is not None and self._is_undecided(number):
             # `dejavox serve` was asked first, and now the topic brings the verifier's decision.
             outputs += self._on_result(number, Result(b"", query.accepted, query.score))
