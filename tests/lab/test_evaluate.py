@@ -17,8 +17,10 @@ def test_the_quick_evaluation(tmp_path):
     need(importlib.util.find_spec("resemblyzer"), "the lab extra")
     manifest("sentences")
     parts = ("--only", "genuine", "attacks", "disguises", "break-ins", "calls", "situations")
+    folders = ("--out", tmp_path, "--cache", tmp_path)
+    # PyTorch's threads spin while they wait for a core that other tests are using.
     done = dejavox(
-        "evaluate", CORPUS, "--quick", *parts, "--out", tmp_path, "--cache", tmp_path, timeout=900
+        "evaluate", CORPUS, "--quick", *parts, *folders, timeout=900, OMP_NUM_THREADS="1"
     )
     assert done.returncode == 0, done.stderr
     results = orjson.loads((tmp_path / "report.json").read_bytes())
