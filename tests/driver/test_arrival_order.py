@@ -26,7 +26,7 @@ def alerts_after(times_s, apart_s):
     return driver.read(Stream.ALERTS), driver.read(Stream.FLAGGED)
 
 
-@pytest.mark.parametrize("times_s", itertools.permutations([0, 200, 400]))
+@pytest.mark.parametrize("times_s", list(itertools.permutations([0, 200, 400])))
 def test_retries_out_of_order_send_no_alert_and_flag_nobody(times_s):
     assert alerts_after(times_s, apart_s=10) == ([], [])
 
@@ -44,7 +44,7 @@ def test_a_replay_after_a_withdrawal_is_a_new_finding():
     assert outcome(alerts) == [(["at-0", "at-200", "at-400", "at-5000"], "replay", "Critical", 2)]
 
 
-@pytest.mark.parametrize("times_s", itertools.permutations([0, 100, 500, 2_000]))
+@pytest.mark.parametrize("times_s", list(itertools.permutations([0, 100, 500, 2_000])))
 def test_a_true_replay_has_one_count_in_any_order(times_s):
     alerts, flagged = alerts_after(times_s, apart_s=10)
     names = sorted(f"at-{at_s}" for at_s in times_s)

@@ -21,7 +21,8 @@ class Timbre:
         for x in clips:
             power, hz = np.abs(np.fft.rfft(x)) ** 2, np.fft.rfftfreq(len(x), 1 / 16_000)
             levels = np.log(np.histogram(hz, 125 * 2 ** np.arange(6), weights=power)[0] + 1e-9)
-            rows.append((levels - levels.mean()) / np.linalg.norm(levels - levels.mean()))
+            shape = levels - levels.mean()
+            rows.append(shape / (np.linalg.norm(shape) + 1e-12))
         return np.array(rows, np.float32)
 
 
@@ -52,6 +53,14 @@ def test_an_impostor_who_is_accepted_at_once_is_counted_as_unseen():
 @pytest.mark.parametrize("name", ["Keeps trying", "Few parameters, over new speech"])
 def test_new_speech_for_every_query_is_paged_at_the_thirtieth(name):
     assert run(name, short_by=2, budget=40) == (None, 30, 0)
+
+
+def test_a_finding_that_flags_no_query_is_a_page_too():
+    silence, rules = np.zeros(16_000, np.float32), Rules()
+    start = break_ins.Start(Victim(Timbre(), np.zeros(5), 1), voice(0), [silence])
+    attacker, fingerprinter = ATTACKERS["FakeBob"], LabFingerprinter(rules, 0)
+    row = break_ins.measure(attacker, [start], [], fingerprinter, budget=40, seed=0)
+    assert row["paged_at"] == [30]
 
 
 def test_an_acceptance_of_the_victims_own_voice_is_no_win():

@@ -87,6 +87,12 @@ class Bench:
         decided = replace(posting, query=replace(posting.query, accepted=accepted))
         return self.show(replace(fingerprint, posting=decided))
 
+    def has_paged(self) -> bool:
+        """Whether an alert since the last call would page somebody."""
+        alerts: list[Finding] = []
+        self._embedded.deliver(alerts.append)
+        return any(alert.is_alert for alert in alerts)
+
     def is_flagged(self, fingerprint: Fingerprint) -> bool:
         """As known now: a campaign's first members are flagged only once it has a finding."""
         return self._embedded.verdict_for(fingerprint) is not None

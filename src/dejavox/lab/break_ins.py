@@ -175,15 +175,20 @@ class _Gate:
             if is_refused or not self.paged_at:
                 asked = self.fingerprinter(x, self.sent, speaker="victim")
                 is_flagged = bool(self.bench.show(asked).campaign)
-                self.paged_at = self.paged_at or (self.sent if is_flagged else None)
+                self._note_a_page()
                 if is_refused and not is_flagged:
                     (scores[n],) = victim.score([x])
             is_accepted = bool(scores[n] >= self.threshold)
             if is_accepted and self._is_in_own_voice(x):
                 self.accepted_at = self.sent
-            elif asked and self.bench.decide(asked, accepted=is_accepted).campaign:
-                self.paged_at = self.paged_at or self.sent
+            elif asked:
+                self.bench.decide(asked, accepted=is_accepted)
+                self._note_a_page()
         return scores
+
+    def _note_a_page(self) -> None:
+        if self.bench.has_paged() and not self.paged_at:
+            self.paged_at = self.sent
 
     def _is_in_own_voice(self, x: Samples) -> bool:
         own, least_db = self.start.utterances[0], self.attacker.least_snr_db
