@@ -209,7 +209,7 @@ class Enquiry(Struct, frozen=True, array_like=True, tag=13):
 
 
 class Watched(Struct, frozen=True, array_like=True, tag=14):
-    """A query at an account where the verifier has lately rejected a run of them."""
+    """A query at an account where the verifier has lately rejected a run of them, or copies."""
 
     query: QueryInfo
     failures: list[QueryInfo] = []

@@ -81,6 +81,15 @@ STRAIGHT_SHARE = 0.95
 STRAIGHT_TOLERANCE_FRAMES = 0.7
 """Frames from that line. A path moves in whole frames, so even a copy's is not exactly on it."""
 
+SHIFT_GAIN = 120
+"""Score that a query must gain against a rejected one when its pitch may move, to be a copy.
+
+Fewer than one genuine repeat in 1,000 gains this much, and over half of copies whose speed wavers.
+"""
+
+SHIFTED_COPIES = 3
+"""Rejected queries against which it must gain that much. A practised speaker can manage two."""
+
 CANDIDATES = 3
 """Earlier queries of one bucket that a new one is aligned with. This bounds its cost."""
 
@@ -129,7 +138,7 @@ MAX_RETRIES = 10
 HOLD_MS = 60_000
 """Milliseconds for which a replay's alert waits, if one late retry could still explain it."""
 
-# Patterns at one account (stages/cluster/account_patterns.py).
+# Patterns at one account (stages/cluster/pairs.py).
 
 PAIR_SHARE = 0.5
 """Of the earlier clip, that a tight match must span to be a pair. A shared prompt spans less."""

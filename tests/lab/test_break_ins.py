@@ -67,10 +67,15 @@ def test_an_acceptance_of_the_victims_own_voice_is_no_win():
     assert run("Decisions only", short_by=0.9, budget=8)[:2] == (None, 3)
 
 
-def test_an_attacker_who_sees_verdicts_disguises_its_way_past_a_refusal():
-    """No disguise troubles this model, so the refusals only cost the attacker some queries."""
+def test_an_attacker_who_sees_verdicts_cannot_disguise_its_way_past_a_refusal():
+    """No disguise troubles this model, so only refusing the whole account stops the search."""
     accepted_at, paged_at, _ = run("Few parameters, seeing verdicts", short_by=0.8, budget=200)
-    assert paged_at < accepted_at
+    assert accepted_at is None
+    assert paged_at < 10
+
+
+def test_a_search_in_identification_is_paged_with_no_account_and_no_steady_source():
+    assert run("Few parameters, in identification", short_by=2, budget=20)[1] < 10
 
 
 def test_a_query_that_is_refused_is_never_accepted():

@@ -19,6 +19,7 @@ HOP = 512
 FRAMES_PER_SECOND = RATE / HOP
 PAPER_BANDS = 32
 TELEPHONE_BANDS = 64
+_TELEPHONE_HZ = 120, 3600
 
 # Frames transformed at once: the work stays in the CPU's cache however long the clip is.
 _BLOCK = 48
@@ -36,7 +37,11 @@ def telephone_fbank(samples: Narrowband) -> Frames:
 
     Frames are 128 ms long and 32 ms apart. The first two and the last two overhang the clip.
     """
-    return _energies(samples, _NARROWBAND_HANN, *_filters(120, 3600, TELEPHONE_BANDS))
+    return _energies(samples, _NARROWBAND_HANN, *_filters(*_TELEPHONE_HZ, TELEPHONE_BANDS))
+
+
+def telephone_centres_hz() -> NDArray[np.float64]:
+    return _edges(*_TELEPHONE_HZ, TELEPHONE_BANDS)[1:-1]
 
 
 def paper_fbank(samples: Samples) -> Frames:
@@ -76,13 +81,16 @@ def windowed(samples: Samples, window: Samples, hop: int, first: int, count: int
 @functools.cache
 def _filters(low_hz: float, high_hz: float, bands: int) -> tuple[Frames, NDArray[np.intp]]:
     """Unit-area triangles of shape (bands, bins), and each one's first and last-plus-one bin."""
-    edges = _hertz(np.linspace(_mel(low_hz), _mel(high_hz), bands + 2))
-    low, centre, high = np.hsplit(sliding_window_view(edges, 3), 3)
+    low, centre, high = np.hsplit(sliding_window_view(_edges(low_hz, high_hz, bands), 3), 3)
     bins = np.fft.rfftfreq(WINDOW, 1 / RATE)
     spans = np.searchsorted(bins, np.hstack([low, high]))
     bins = bins[: spans.max()]
     slopes = np.minimum((bins - low) / (centre - low), (high - bins) / (high - centre))
     return (np.maximum(slopes, 0) * 2 / (high - low)).astype(np.float32), spans
+
+
+def _edges(low_hz: float, high_hz: float, bands: int) -> NDArray[np.float64]:
+    return _hertz(np.linspace(_mel(low_hz), _mel(high_hz), bands + 2))
 
 
 # Slaney's scale is linear up to 1 kHz, which is 15 mel, and logarithmic above.

@@ -21,6 +21,7 @@ SignatureWords = NDArray[np.uint16]
 """Shape (frames, 5): four words of signs, and one of marks."""
 
 FRAME_BYTES = 10
+BIT_OF_BAND = np.arange(64).reshape(4, 16).T.ravel()
 
 _ENVELOPE_BANDS = 25
 _TREND_FRAMES = 5
@@ -64,7 +65,7 @@ def blank(packed: Signature, start: int, stop: int) -> Signature:
 
 
 def unpack(packed: Signature) -> NDArray[np.int8]:
-    """Shape (frames, 64), with 1 or -1 for a marked band and 0 for any other."""
+    """Shape (frames, 64), in the order of the bits: 1 or -1 for a marked band, and else 0."""
     bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little").view(np.int8)
     planes = bits.reshape(-1, 5, 16)
     return ((2 * planes[:, :4] - 1) * planes[:, 4:]).reshape(-1, 64)

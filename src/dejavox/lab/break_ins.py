@@ -40,6 +40,10 @@ class Attacker(NamedTuple):
     """Flagged queries never reach the verifier, and the attacker can tell."""
     least_snr_db: float | None = None
     """For a search that begins in the victim's voice, how near its own it must end to have won."""
+    is_paired: bool = False
+    """Each two queries share one draw of the disguise."""
+    claims_an_account: bool = True
+    """In identification it claims none, and uses a new source for every query."""
 
 
 ATTACKERS = (
@@ -56,7 +60,19 @@ ATTACKERS = (
             lambda start, decoys: searches.in_few_parameters,
             DISGUISES[name],
         )
-        for name in ("wavering", "heavy mix", "reordering, 50 ms")
+        for name in ("wavering", "heavy mix", "reordering, 200 ms", "reordering, 50 ms")
+    ),
+    Attacker(
+        "Few parameters, in identification",
+        lambda start, decoys: searches.in_few_parameters,
+        claims_an_account=False,
+    ),
+    Attacker(
+        "FakeBob, in identification, behind a paired heavy mix",
+        lambda start, decoys: fakebob,
+        DISGUISES["heavy mix"],
+        is_paired=True,
+        claims_an_account=False,
     ),
     Attacker(
         "Few parameters, over new speech",
@@ -124,6 +140,7 @@ def measure(
             [seed, number],
             gate,
             disguise=attacker.disguise,
+            paired=attacker.is_paired,
             decoys=decoys,
         )
         for _ in sent:
@@ -173,7 +190,7 @@ class _Gate:
             self.sent += 1
             asked = None
             if is_refused or not self.paged_at:
-                asked = self.fingerprinter(x, self.sent, speaker="victim")
+                asked = self.fingerprinter(x, self.sent, **self._sender)
                 is_flagged = bool(self.bench.show(asked).campaign)
                 self._note_a_page()
                 if is_refused and not is_flagged:
@@ -185,6 +202,11 @@ class _Gate:
                 self.bench.decide(asked, accepted=is_accepted)
                 self._note_a_page()
         return scores
+
+    @property
+    def _sender(self) -> dict[str, str]:
+        claims = self.attacker.claims_an_account
+        return {"speaker": "victim"} if claims else {"source": f"source-{self.sent}"}
 
     def _note_a_page(self) -> None:
         if self.bench.has_paged() and not self.paged_at:

@@ -117,7 +117,7 @@ class Evaluation:
             "paper": LabFingerprinter(dataclasses.replace(self.rules, profile="paper"), self.seed),
         }
 
-    def _variants(self, profile: str, *, ablate: bool) -> list[Variant]:
+    def _variants(self, profile: str, *, ablate: bool = False) -> list[Variant]:
         rules = self._fingerprinters[profile].rules
         ablations = evasion.ablations(rules) if ablate and profile == "default" else []
         return [Variant(profile, rules), *ablations]
@@ -135,6 +135,11 @@ class Evaluation:
                 fingerprints = genuine.fingerprint_all(traffic, audio, fingerprinter)
                 for variant in self._variants(profile, ablate=name == genuine.CHANNELS[0]):
                     row[variant.name] = genuine.measure(fingerprints, variant)
+            rows.append({"channel": name, "detectors": row})
+        self.progress("Genuine traffic, with rejections")
+        fingerprinter, (variant,) = self._fingerprinters["default"], self._variants("default")
+        for name, decided in genuine.with_rejections(traffic, fingerprinter, self.seed).items():
+            row = {variant.name: genuine.measure(decided, variant)}
             rows.append({"channel": name, "detectors": row})
         self.progress("Similarity of pairs")
         similarity = {

@@ -22,6 +22,8 @@ from dejavox_schemas.internal import Fingerprint
 
 CHANNELS = ("as recorded", "g711", "opus")
 
+_REJECTED_SHARE, _FAILURES_WITH_A_COLD = 0.05, 10
+
 Traffic = Sequence[tuple[Clip, Samples]]
 
 
@@ -50,6 +52,24 @@ def fingerprint_all(
         )
         for n, ((clip, _), data) in enumerate(zip(traffic, audio, strict=True))
     ]
+
+
+def with_rejections(
+    traffic: Traffic, fingerprinter: LabFingerprinter, seed: int
+) -> dict[str, list[Fingerprint]]:
+    """The same calls with the verifier's decisions, which switch on the rules about rejections."""
+    rng, said = np.random.default_rng(seed), Counter[str]()
+    unlucky, with_a_cold = [], []
+    for n, (clip, x) in enumerate(traffic):
+        speaker, call = f"{clip.set}/{clip.speaker or n}", f"call-{n}"
+        accepted = bool(rng.random() >= _REJECTED_SHARE)
+        unlucky.append(fingerprinter(x, n, speaker=speaker, call=call, accepted=accepted))
+        # An account for each phrase, so that its failures are as alike as a passphrase's.
+        speaker += f"/{clip.phrase}"
+        said[speaker] += 1
+        accepted = said[speaker] > _FAILURES_WITH_A_COLD
+        with_a_cold.append(fingerprinter(x, n, speaker=speaker, call=call, accepted=accepted))
+    return {"5% rejected": unlucky, "each caller rejected ten times first": with_a_cold}
 
 
 def measure(fingerprints: Sequence[Fingerprint], variant: Variant) -> dict[str, Any]:

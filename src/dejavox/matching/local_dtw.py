@@ -26,7 +26,9 @@ from dejavox.features.compiled import compiled, popcount
 from dejavox.features.signature import Signature, SignatureWords
 
 # The compiled loops keep scores as whole sixteenths.
-_AGREE, _DISAGREE, _MARKED, _STEP = 16, 20, 3, 36 * 16
+_AGREE, _DISAGREE, MARKED, _STEP = 16, 20, 3, 36 * 16
+# A copy whose speed wavers keeps time less well, so it pays less for a step.
+_WAVERING_STEP = 16 * 16
 _FRAME_BITS = 24
 
 _Words = NDArray[np.int64]
@@ -69,6 +71,11 @@ def align(new: Signature, old: Signature) -> Alignment:
     return Alignment(score, path[0], path[1], path[2], agreement, share)
 
 
+def score_of_best_frames(versions: _Words, old: Signature) -> float:
+    """The score if each new frame may be taken from any of several expanded versions of it."""
+    return _score_of_best_frames(versions, signature.words(old)) / _AGREE
+
+
 @compiled
 def expand(frames: SignatureWords) -> _Words:
     """Shape (3, frames): the signs, their mask, and what each frame pays for its marked bands."""
@@ -78,12 +85,14 @@ def expand(frames: SignatureWords) -> _Words:
         for part in range(4):
             signs |= np.int64(frame[part]) << 16 * part
             mask |= np.int64(frame[4]) << 16 * part
-        words[0, t], words[1, t], words[2, t] = signs, mask, _MARKED * popcount(mask)
+        words[0, t], words[1, t], words[2, t] = signs, mask, MARKED * popcount(mask)
     return words
 
 
 @compiled
-def _advance(new: _Words, old: _Words, j: int, before: _Words, after: _Words) -> tuple[int, int]:
+def _advance(
+    new: _Words, old: _Words, j: int, before: _Words, after: _Words, step: int
+) -> tuple[int, int]:
     """Score old frame `j` against every new frame. Returns the best score, and its first frame.
 
     Each step moves one old frame and one, two or no new frames. So a row depends only on the row
@@ -97,7 +106,7 @@ def _advance(new: _Words, old: _Words, j: int, before: _Words, after: _Words) ->
         both = masks[i] & mask
         disagree = popcount((signs[i] ^ sign) & both)
         cell = _AGREE * popcount(both) - (_AGREE + _DISAGREE) * disagree - costs[i] - cost
-        out[i] = score = max(0, cell + diagonal[i], max(cell + before[i], level[i]) - _STEP)
+        out[i] = score = max(0, cell + diagonal[i], max(cell + before[i], level[i]) - step)
         # The frame rides in the low bits of the score, because an argmax would not vectorise.
         best = max(best, (score << _FRAME_BITS) - i)
     frame = -best & (1 << _FRAME_BITS) - 1
@@ -114,12 +123,26 @@ def _peaks(new_frames: SignatureWords, old_frames: SignatureWords, lengths: _Wor
     for which, end in enumerate(lengths.cumsum()):
         before[:] = 0
         for j in range(start, end):
-            best, i = _advance(new, old, j, before, after)
+            best, i = _advance(new, old, j, before, after, _STEP)
             if best > found[which, 0]:
                 found[which, 0], found[which, 1], found[which, 2] = best, i, j - start
             before, after = after, before
         start = end
     return found
+
+
+@compiled
+def _score_of_best_frames(versions: _Words, old_frames: SignatureWords) -> int:
+    old, width, top = expand(old_frames), versions.shape[2] + 2, 0
+    before, row = np.zeros(width, np.int64), np.zeros(width, np.int64)
+    for j in range(len(old_frames)):
+        after = np.zeros(width, np.int64)
+        for new in versions:
+            top = max(top, _advance(new, old, j, before, row, _WAVERING_STEP)[0])
+            for i in range(width):
+                after[i] = max(after[i], row[i])
+        before = after
+    return top
 
 
 @compiled
@@ -129,7 +152,7 @@ def _align(new_frames: SignatureWords, old_frames: SignatureWords) -> tuple[_Wor
     scores = np.zeros((len(old_frames) + 1, len(new_frames) + 2), np.int64)
     top, i, j = 0, -2, -1
     for row in range(len(old_frames)):
-        best, frame = _advance(new, old, row, scores[row], scores[row + 1])
+        best, frame = _advance(new, old, row, scores[row], scores[row + 1], _STEP)
         if best > top:
             top, i, j = best, frame, row
     path = np.empty((3, j + 1), np.int64)

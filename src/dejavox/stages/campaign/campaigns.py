@@ -109,6 +109,11 @@ class Campaign(Subject, kw_only=True, tag=0):
         )
 
     @property
+    def makes_its_account_suspect(self) -> bool:
+        announced = self.status.announced
+        return bool(announced and announced.kind is Kind.PROBING and self.first_rejected)
+
+    @property
     def was_only_rejected(self) -> bool:
         return self.first_rejected is not None and self.last_accepted is None
 

@@ -6,7 +6,7 @@ from dejavox.stages.campaign.audio_uses import AudioUses
 from dejavox.stages.campaign.campaigns import Campaign
 from dejavox.stages.campaign.findings import Findings
 from dejavox.stages.campaign.ledger import Ledger, Mark
-from dejavox.stages.campaign.sharing import Sharing
+from dejavox.stages.campaign.sharing import Sharing, is_one_account
 from dejavox.stages.campaign.tally import Tally
 from dejavox.stages.outputs import Output
 from dejavox_schemas.internal import Link, Match, QueryInfo
@@ -34,6 +34,8 @@ def join(
             ledger.add_member(campaign, query, new_attempt=new_attempt)
         if repeats_audio:
             _count_use(campaign, query, match, ledger)
+    if match.link is not Link.RETRY and is_one_account(*queries):
+        ledger.note_search(campaign, match.new)
     campaign.paired |= match.link is Link.PAIRED
     campaign.same_recording |= sharing is Sharing.RECORDING and not repeats_audio
     if match.new_signature:

@@ -38,6 +38,7 @@ _CHANGED = hashing.digest("changed")
 EXAMPLES = hashing.digest("examples")
 _MARKS = hashing.digest("marks")
 _BLIND_SPOTS = hashing.digest("blind spots")
+_SEARCHES = hashing.digest("searches")
 
 _N = TypeVar("_N", bound=Notice)
 _T = TypeVar("_T")
@@ -47,7 +48,7 @@ class Mark(StrEnum):
     """Something that has happened to a query, and must not be counted twice."""
 
     ONE_SHOT_FLAGGED = "unstable"
-    AMONG_FAILURES = "among failures"
+    AT_A_WATCHED_ACCOUNT = "watched"
     SPARED = "spared"
 
 
@@ -173,6 +174,19 @@ class Ledger:
             if found := self._follow_merges(subject_id):
                 accounts[found[0]].add(account)
         return accounts
+
+    def search_at(self, query: QueryInfo) -> Subject | None:
+        """The open finding about copies, or unchecked queries, that makes the account suspect."""
+        subject_id = self._get(_SEARCHES, hashing.digest(query.tenant, query.speaker), int)
+        subject = None if subject_id is None else self.subject(subject_id)
+        return subject if subject and subject.makes_its_account_suspect else None
+
+    def note_search(self, subject: Subject, query: QueryInfo) -> None:
+        """An open finding keeps its place, or an attacker could displace it with a fresh pair."""
+        slot = hashing.digest(query.tenant, query.speaker)
+        if self._get(_SEARCHES, slot, int) != subject.id:
+            subject = self.search_at(query) or subject
+        self._put(_SEARCHES, slot, subject.id)
 
     def blind_spots(self, tenant: str) -> list[int]:
         """The ids of the tenant's notices about unchecked queries."""

@@ -1,6 +1,6 @@
 """Findings that are not made of copies. Each is about an account, a client or a sound."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from dejavox import thresholds
 from dejavox.rules import Rules
@@ -33,33 +33,58 @@ class PromptNotice(Notice, kw_only=True, tag=1):
         return f"{queries} share {self.description}; nobody is flagged for it."
 
 
-class UncheckedNotice(Notice, kw_only=True, tag=2):
+class RunNotice(Notice, kw_only=True):
+    """Most of the recent queries went wrong. An acceptance that follows may be a break-in."""
+
+    was_let_in: bool = False
+
+    def add(self, query: QueryInfo) -> None:
+        """Add a query of the run, or the acceptance that ends it."""
+        self.tally.add(query)
+        self.was_let_in |= bool(query.accepted)
+
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        self.was_let_in |= other.was_let_in
+
+    def is_breakthrough(self, query: QueryInfo) -> bool:
+        return bool(query.accepted and not self.was_let_in and query.time_ms >= self.tally.first_ms)
+
+    def outcome(self, headline: Headline) -> Outcome:
+        """Nothing in a query's own audio is against it, and it may be the customer's."""
+        return "suspect"
+
+    @property
+    def makes_its_account_suspect(self) -> bool:
+        return self.status.announced is not None
+
+
+class UncheckedNotice(RunNotice, kw_only=True, tag=2):
     """Most queries at an account, or in a tenant, are not checked, so probing would not be seen."""
 
     kind: ClassVar[Kind] = Kind.UNSCORABLE
     is_tenant_wide: bool = False
 
     def headline(self, rules: Rules) -> Headline:
-        return Headline(self.kind, Severity.MEDIUM, 0)
+        return Headline(self.kind, Severity.CRITICAL if self.was_let_in else Severity.MEDIUM, 0)
 
     def reason(self, kind: Kind) -> str:
-        queries = f"{self.tally.count} queries{self.tally.at_accounts}"
+        queries = f"{self.tally.count - self.was_let_in} queries{self.tally.at_accounts}"
         what = "could not be read or held too little speech to check"
+        what += ", and then the verifier accepted one" * self.was_let_in
         if self.is_tenant_wide:
             return f"{queries} {what}; that is so common that a client may be broken."
         return f"{queries}, most of its recent ones, {what}."
 
 
-class FailuresNotice(Notice, kw_only=True, tag=4):
+class FailuresNotice(RunNotice, kw_only=True, tag=4):
     """The verifier rejects most queries at an account, as it does in any search."""
 
     kind: ClassVar[Kind] = Kind.FAILED_ATTEMPTS
     has_climbed: bool = False
-    was_let_in: bool = False
 
     def add(self, query: QueryInfo) -> None:
-        self.tally.add(query)
-        self.was_let_in |= bool(query.accepted)
+        super().add(query)
         self.has_climbed |= self._is_a_run and _climbs(self.tally.members)
 
     def headline(self, rules: Rules) -> Headline | None:
@@ -67,10 +92,6 @@ class FailuresNotice(Notice, kw_only=True, tag=4):
             return None
         severity = Severity.HIGH if self.has_climbed else Severity.MEDIUM
         return Headline(self.kind, Severity.CRITICAL if self.was_let_in else severity, 0)
-
-    def outcome(self, headline: Headline) -> Outcome:
-        """Nothing in a query's own audio is against it, and it may be the customer's."""
-        return "suspect"
 
     def reason(self, kind: Kind) -> str:
         failed = f"{self.tally.count - self.was_let_in} attempts{self.tally.at_accounts}"

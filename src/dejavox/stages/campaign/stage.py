@@ -3,14 +3,15 @@
 from collections.abc import Callable
 
 from dejavox.rules import Rules
-from dejavox.stages.campaign import failed_attempts, flag_rate, unchecked
+from dejavox.stages.campaign import flag_rate, unchecked
 from dejavox.stages.campaign.allowed import Allowed, Entry
 from dejavox.stages.campaign.explanations import Explanations
 from dejavox.stages.campaign.findings import Findings
 from dejavox.stages.campaign.ledger import Ledger, Mark
 from dejavox.stages.campaign.matches import Matches
-from dejavox.stages.campaign.notices import FailuresNotice, Notice, OneShotNotice
+from dejavox.stages.campaign.notices import OneShotNotice
 from dejavox.stages.campaign.tally import as_member
+from dejavox.stages.campaign.watched_accounts import WatchedAccounts
 from dejavox.stages.outputs import Output
 from dejavox.state.table import Table
 from dejavox_schemas.internal import (
@@ -27,11 +28,6 @@ from dejavox_schemas.internal import (
 )
 from dejavox_schemas.public import Verdict
 
-_NOTICES_THAT_FLAG: list[tuple[Mark, type[Notice]]] = [
-    (Mark.ONE_SHOT_FLAGGED, OneShotNotice),
-    (Mark.AMONG_FAILURES, FailuresNotice),
-]
-
 
 class CampaignStage:
     def __init__(
@@ -43,6 +39,7 @@ class CampaignStage:
         self.findings = Findings(self._ledger, rules)
         self._explanations = Explanations(table, self._ledger, self.findings, rules)
         self._matches = Matches(table, self._ledger, self.findings, self._explanations, rules)
+        self._watched = WatchedAccounts(self._ledger, self.findings)
 
     def process(self, message: Message, time_ms: int) -> list[Output]:
         match message:
@@ -69,12 +66,17 @@ class CampaignStage:
 
     def verdict_for(self, query: QueryInfo) -> Verdict | None:
         """The verdict on a query as things stand, or None if it is in no finding."""
-        verdict = self._verdict_as_a_copy(query)
-        for mark, kind in _NOTICES_THAT_FLAG:
-            if not verdict and self._ledger.has_mark(mark, query):
-                notice = self._ledger.subject(kind.id_for(query.tenant, query.speaker))
-                verdict = self.findings.verdict(notice, as_member(query)) if notice else None
-        return verdict
+        return (
+            self._verdict_as_a_copy(query)
+            or self._verdict_as_one_shot(query)
+            or self._watched.verdict_for(query)
+        )
+
+    def _verdict_as_one_shot(self, query: QueryInfo) -> Verdict | None:
+        if not self._ledger.has_mark(Mark.ONE_SHOT_FLAGGED, query):
+            return None
+        notice = self._ledger.subject(OneShotNotice.id_for(query.tenant, query.speaker))
+        return self.findings.verdict(notice, as_member(query)) if notice else None
 
     def _verdict_as_a_copy(self, query: QueryInfo) -> Verdict | None:
         campaign_id, is_member = self._ledger.membership(query)
@@ -108,9 +110,7 @@ class CampaignStage:
                 outputs.extend(self._ledger.spare(query, monitor.name))
             return bool(monitor or self._verdict_as_a_copy(query))
 
-        reported = failed_attempts.report(
-            watched, self._ledger, self.findings, time_ms, is_covered=is_covered
-        )
+        reported = self._watched.add(watched, time_ms, is_covered=is_covered)
         return outputs + reported
 
     def _on_one_shot_result(self, result: OneShotResult, time_ms: int) -> list[Output]:

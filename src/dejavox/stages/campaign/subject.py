@@ -71,6 +71,11 @@ class Subject(Struct, kw_only=True, array_like=True):
         raise NotImplementedError
 
     @property
+    def makes_its_account_suspect(self) -> bool:
+        """Whether its open finding shows a search that an attacker could go on with in disguise."""
+        return False
+
+    @property
     def is_provisional(self) -> bool:
         """Whether one query that has yet to arrive could show that there is nothing to report."""
         return False

@@ -12,7 +12,7 @@ from dejavox_schemas.internal import QueryInfo
 def report(
     queries: list[QueryInfo], ledger: Ledger, findings: Findings, time_ms: int, *, tenant_wide: bool
 ) -> list[Output]:
-    first = queries[0]
+    first, is_at_one_account = queries[0], not tenant_wide
     own_id = UncheckedNotice.id_for(first.tenant, first.speaker)
     found = map(ledger.subject, [*ledger.blind_spots(first.tenant), own_id])
     notices = {notice.id: notice for notice in found if isinstance(notice, UncheckedNotice)}
@@ -28,5 +28,7 @@ def report(
     for query in queries:
         notice.tally.add(query)
         ledger.add_target(notice, query)
+    if is_at_one_account:
+        ledger.note_search(notice, first)
     ledger.save_blind_spots(first.tenant, list(notices))
     return outputs + findings.update(notice, time_ms)

@@ -40,9 +40,9 @@ class BlindSpots:
         return reports
 
     def is_blind(self, query: QueryInfo) -> bool:
-        """Whether the query's account has a run of unchecked queries."""
+        """Whether the query's account has a run of unchecked queries, reported as its own."""
         recent = self._runs.read(_slots(query)[-1])
-        return recent is not None and recent.is_run
+        return recent is not None and recent.is_run and recent.misses[-1].is_reported
 
     def restore(self, query: QueryInfo, stored_as: int, number: int) -> None:
         """Count an unchecked query from an earlier format, which was that one of its account's."""

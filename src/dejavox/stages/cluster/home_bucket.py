@@ -5,13 +5,14 @@ from typing import NamedTuple
 from dejavox import thresholds
 from dejavox.matching import paper
 from dejavox.rules import Rules
-from dejavox.stages.cluster import bucket, copies, eviction, pairs, rows, same_audio
+from dejavox.stages.cluster import bucket, copies, eviction, pairs, rows, same_audio, shifted_copies
 from dejavox.stages.cluster.bucket import HomeEntry
+from dejavox.stages.cluster.failures import Failures
 from dejavox.stages.cluster.homes import Homes
 from dejavox.stages.cluster.rows import Linked, Row
 from dejavox.stages.outputs import Evicted, Output
 from dejavox.state.table import Table
-from dejavox_schemas.internal import Link, Posting
+from dejavox_schemas.internal import KeyKind, Link, Posting
 
 
 class _Compared(NamedTuple):
@@ -21,8 +22,10 @@ class _Compared(NamedTuple):
 
 
 class HomeBuckets:
-    def __init__(self, table: Table, homes: Homes, rules: Rules, *, is_partial: bool) -> None:
-        self._table, self._homes, self._rules = table, homes, rules
+    def __init__(
+        self, table: Table, homes: Homes, failures: Failures, rules: Rules, *, is_partial: bool
+    ) -> None:
+        self._table, self._homes, self._failures, self._rules = table, homes, failures, rules
         # With only the latest history, an account may have any number of repeats that are unseen.
         self._repeats = thresholds.SPEAKER_BUCKET_ROWS if is_partial else None
 
@@ -53,6 +56,8 @@ class HomeBuckets:
             )
             for link in links
         ]
+        if posting.kind is KeyKind.SPEAKER and any(each.link is not Link.RETRY for each in links):
+            self._failures.note_copy(query)
         if is_new:
             stale_before_ms = query.time_ms - window_ms
             staying = [entry, *(other for other in entries if other not in evicted)]
@@ -72,14 +77,22 @@ class HomeBuckets:
             entry.cluster = repeats.repeated[0].entry.cluster
             entry.earlier_uses = repeats.earlier_uses
         search = copies.find_copies(row, repeats.different_audio, self._rules, self._repeats)
-        entry.cluster = min(search.clusters, default=entry.cluster)
+        shifted = [] if search.clusters else self._shifted_copies(row, repeats.different_audio)
+        clusters = search.clusters or {other.entry.cluster for other in shifted}
+        entry.cluster = min(clusters, default=entry.cluster)
         entry.paired = pairs.makes_a_pair(search.copies)
         paired = pairs.earlier_pairs(row, repeats.different_audio) if entry.paired else []
         is_flood = any(copy.alignment.share >= thresholds.FLOOD_SHARE for copy in search.copies)
         # A row stays if a replay finding may yet need it.
         spare = (r for r in search.near_copies if not (r.query.accepted or r.entry.earlier_uses))
         redundant = eviction.redundant(r.entry for r in spare) if is_flood else []
-        return _Compared(repeats.links + search.links + paired, redundant)
+        copied = search.links + [Linked(Link.SIMILAR, other) for other in shifted]
+        return _Compared(repeats.links + copied + paired, redundant)
+
+    def _shifted_copies(self, row: Row, earlier: list[Row]) -> list[Row]:
+        stored_as = self._failures.rejected(row.query)
+        rejected = [other for other in earlier if other.entry.stored_as in stored_as]
+        return shifted_copies.find(row, rejected)
 
     def _compare_as_published(self, row: Row, earlier: list[Row]) -> _Compared:
         """The `paper` profile uses single linkage: one match into a cluster is as good as many."""

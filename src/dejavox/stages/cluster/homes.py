@@ -28,8 +28,8 @@ def number_of(key: bytes, query: QueryInfo) -> int:
 
 
 class Homes:
-    def __init__(self, table: Table, partition: int, *, awaits_results: bool = False) -> None:
-        self._table, self.partition, self._awaits_results = table, partition, awaits_results
+    def __init__(self, table: Table, partition: int) -> None:
+        self._table, self.partition = table, partition
 
     def address(self, number: int) -> Address:
         return Address(self.partition, number)
@@ -55,7 +55,7 @@ class Homes:
 
     def for_a_match(self, number: int, query: QueryInfo) -> QueryInfo:
         """The query with its late decision. If it has none yet, that will be sent on after it."""
-        if not self._awaits_results or query.accepted is not None:
+        if query.accepted is not None:
             return query
         if row := self._table.get(_group(number), _RESULT):
             return _decided(query, msgspec.msgpack.decode(row, type=Result))

@@ -29,6 +29,18 @@ class Recent(Struct, array_like=True):
     misses: list[Miss] = field(default_factory=list)
     watched_until_ms: int | None = None
     """Until then, the campaign stage wants to hear of every query."""
+    copies_until_ms: int | None = None
+    """Until then it wants the same, if there is any miss: the account has sent copies."""
+
+    @property
+    def is_watched(self) -> bool:
+        return bool(self.watched_until_ms or (self.copies_until_ms and self.misses))
+
+    def end_watches_before(self, time_ms: int) -> None:
+        if time_ms > (self.watched_until_ms or 0):
+            self.watched_until_ms = None
+        if time_ms > (self.copies_until_ms or 0):
+            self.copies_until_ms = None
 
     @property
     def is_run(self) -> bool:
@@ -60,7 +72,7 @@ class Runs:
         return _decoder.decode(row) if row else None
 
     def save(self, slot: bytes, recent: Recent) -> None:
-        is_needed = recent.misses or recent.watched_until_ms is not None
+        is_needed = recent.misses or recent.watched_until_ms or recent.copies_until_ms
         self._table.put(self._group, slot, msgspec.msgpack.encode(recent) if is_needed else None)
 
     def add_miss(

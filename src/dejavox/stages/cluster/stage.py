@@ -4,7 +4,7 @@ import hashlib
 
 from dejavox.features.clip import Clip
 from dejavox.features.signature import FRAME_BYTES
-from dejavox.matching import local_dtw, paper, shared_audio, timing, waveform
+from dejavox.matching import local_dtw, paper, pitch_shift, shared_audio, timing, waveform
 from dejavox.rules import Rules
 from dejavox.stages.cluster import homes, key_bucket, referrals, results
 from dejavox.stages.cluster.blind_spots import BlindSpots
@@ -34,10 +34,12 @@ class ClusterStage:
     ) -> None:
         """`is_partial` says that the table holds only the partition's latest history."""
         self._table, self._rules = table, rules
-        self._homes = Homes(table, partition, awaits_results=rules.awaits_results)
-        self._buckets = HomeBuckets(table, self._homes, rules, is_partial=is_partial)
+        self._homes = Homes(table, partition)
         self._blind_spots = BlindSpots(table, self._homes, rules)
         self._failures = Failures(table, self._homes, rules)
+        self._buckets = HomeBuckets(
+            table, self._homes, self._failures, rules, is_partial=is_partial
+        )
 
     def process(self, message: Message, time_ms: int) -> list[Output]:
         """Matching goes by the queries' own times, so this stage has no use for ticks."""
@@ -115,4 +117,5 @@ def warm_up(rules: Rules) -> None:
         clip = Clip(frames, b"\x80" * 64 + hashlib.shake_128().digest(1_024))
         waveform.correlate(clip, [clip], local_dtw.peaks(frames, [frames]))
         shared_audio.overlap(clip, clip)
+        pitch_shift.score(frames, frames)
         timing.keeps_time(frames, frames, local_dtw.align(frames, frames))

@@ -1,0 +1,30 @@
+"""Which of an account's rejected queries a new one is a copy of, at another or a wavering speed.
+
+This search costs more than `copies.py` and is less sure, so it waits until the verifier has
+rejected a few queries at the account. Every search for an adversarial example begins that way.
+"""
+
+from dejavox import thresholds
+from dejavox.matching import local_dtw, pitch_shift
+from dejavox.stages.cluster.rows import Row
+
+# Frames: 2 s. Any longer costs more, and gives unrelated speech more chances to score.
+_FRAMES = 64
+
+
+def find(row: Row, rejected: list[Row]) -> list[Row]:
+    """A row from each cluster that it joins. One likeness is too weak here, so it takes several."""
+    if len(rejected) < thresholds.SHIFTED_COPIES:
+        return []
+    peaks = local_dtw.peaks(row.clip.signature, [other.clip.signature for other in rejected])
+    repeats = max(sum(peak.score >= thresholds.ALIKE_SCORE for peak in peaks) - 1, 0)
+    needed = thresholds.SHIFT_GAIN + thresholds.SCORE_PER_REPEAT * repeats
+    ranked = sorted(zip(rejected, peaks, strict=True), key=lambda pair: -pair[1].score)
+    found = []
+    for other, peak in ranked[: 2 * thresholds.SHIFTED_COPIES]:
+        new, old = row.clip.cut(peak.new_end, _FRAMES), other.clip.cut(peak.old_end, _FRAMES)
+        if pitch_shift.score(new.signature, old.signature) - peak.score >= needed:
+            found.append(other)
+        if len(found) == thresholds.SHIFTED_COPIES:
+            return list({other.entry.cluster: other for other in found}.values())
+    return []
