@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dejavox import DejavoxError
 from dejavox.cli.main import main
 from dejavox.oneshot.calibration import read_calibration
 from dejavox.oneshot.checker import Checker, Trial
@@ -33,7 +34,7 @@ def test_from_genuine_trials_alone(corpus, tmp_path, capsys):
     checker = Checker(toy.MODEL, out, corpus, b"secret")
     genuine = checker.check([Trial(toy.speech(n), f"s{n}", b"") for n in range(20)])
     model, threshold = toy.Model(), read_calibration(out).threshold
-    enrolments, weak = read_enrolments(corpus, model), []
+    enrolments, weak = read_enrolments(corpus, model.embed), []
     for n in range(20):  # An impostor, with just enough of the victim mixed in.
         mixes = [toy.speech(50) + gain * toy.speech(n) for gain in np.geomspace(0.01, 30, 60)]
         accepted = model.embed(mixes) @ enrolments[f"s{n}"] > threshold
@@ -58,6 +59,18 @@ def test_the_published_preset_through_a_service(corpus, tmp_path, monkeypatch):
         0.7,
     )
     assert calibration.rule.variants == PUBLISHED_VARIANTS
+
+
+def test_a_service_is_calibrated_without_its_enrolments_being_distorted(corpus, tmp_path):
+    local, remote = tmp_path / "local.json", tmp_path / "remote.json"
+    assert calibrate(corpus, toy.MODEL, local, "--passes", "3") == 0
+    assert all(v.startswith("both: ") for v in read_calibration(local).rule.variants)
+    with toy.Service(corpus) as service:
+        with pytest.raises(DejavoxError, match="distorts enrolments"):
+            Checker(service.url, local, None, b"secret")
+        assert calibrate(corpus, service.url, remote, "--passes", "3") == 0
+        checker = Checker(service.url, remote, None, b"secret")
+        assert checker.check([Trial(toy.speech(50), "s1", b"")])[0].outcome == "passed"
 
 
 def test_mistakes_are_explained(corpus, tmp_path, capsys):

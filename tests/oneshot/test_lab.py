@@ -12,7 +12,7 @@ from dejavox.lab.corpus import read_corpus
 from dejavox.lab.oneshot import evaluation
 from dejavox.lab.oneshot.accuracy import Defence, accuracy
 from dejavox.lab.oneshot.baselines import probing_rows
-from dejavox.lab.oneshot.early_stop import gamblers_rule, price, whole
+from dejavox.lab.oneshot.early_stop import price, whole
 from dejavox.lab.oneshot.study import Plan, Study
 from dejavox.lab.oneshot.tasks import Recogniser
 from dejavox.lab.oneshot.trials import Example
@@ -76,12 +76,6 @@ def test_an_early_stop_is_compared_with_the_whole_rule(toy_clips, tmp_path):
     lenient = Linear(rule.variants, rule.weights, 0, 0, EarlyStop((0,) * 4, 0.01, 2))
     assert accuracy(study, "verification", lenient, claims, [])["mean_passes"] == 3
     assert accuracy(study, "verification", whole(lenient), claims, [])["mean_passes"] == 5
-
-
-def test_the_gambler_aims_at_the_gentler_half():
-    stop = EarlyStop((0.3, 0.1, 0.4, 0.2), spread=1, standard_errors=2)
-    aim = gamblers_rule(Linear(("a", "b", "c", "d"), (-9, 1, 2, 3, 4), 0, 0, stop))
-    assert (aim.variants, aim.weights) == (("b", "d"), (-9, 4, 8))
 
 
 def test_a_model_without_gradients_is_measured_on_genuine_trials(toy_clips, tmp_path, monkeypatch):
@@ -150,13 +144,36 @@ def test_the_adaptive_attack_outlives_a_shuffle_better(study):
     )
     rule = Linear(("shuffle 300 ms",), (0.1, 1), least=0, floor=0)
     _, plain = study.attacker.make("CW", attempts, 0)
-    _, adapted = study.attacker.make("adaptive", attempts, 0, adaptive(rule, threshold, 0.01, 15))
+    _, adapted = study.attacker.make("adaptive", attempts, 0, adaptive(rule, threshold, 15, 15))
     scores = study.scores([plain.claim, adapted.claim], rule.variants * 4)[..., 0]
     plain_drop, adapted_drop = scores[:, 0] - scores[:, 1:].mean(axis=1)
     assert scores[1, 1:].mean() > threshold and adapted_drop < plain_drop
 
 
-@pytest.mark.parametrize("name", ["shift", "cut chunks", "drop 5-15 chunks", "reverse", "gate"])
+def test_distorting_the_enrolment_too_keeps_genuine_scores_and_drowns_an_example(study):
+    harsh = "shuffle 300 ms + bury 12 dB"
+    variants = [harsh, f"both: {harsh}"]
+    plain, query_alone, both = study.scores(study.seen.genuine, variants)[..., 0].mean(axis=0)
+    assert query_alone < plain - 0.1 < plain - 0.02 < both
+    _, strong = study.attacker.make("PGD", study.attempts(study.seen, "test", 1), 0)
+    pushed, _, drowned = study.scores([strong.claim], variants)[0, :, 0]
+    assert drowned < both - 0.1 < pushed
+
+
+def test_the_second_victim_tells_unseen_speakers_apart_and_can_be_fooled(tmp_path):
+    need(importlib.util.find_spec("torch"), "the lab extra")
+    need(CORPUS.is_dir(), "the speech corpus in ../shared/corpus")
+    corpus, plan = [c for c in read_corpus(CORPUS) if c.set == "sentences"], Plan(trials=40)
+    study = Study(corpus, "whisper-head", ["verification"], plan, cache=tmp_path, progress=quiet)
+    genuine = study.held_out.genuine
+    assert len(study.accepted("verification", genuine)) >= 0.8 * len(genuine)
+    weak, _ = study.attacker.make("PGD", study.attempts(study.held_out, "test", 1), 0)
+    assert weak.reached
+
+
+@pytest.mark.parametrize(
+    "name", ["shift", "cut chunks", "drop 5-15 chunks", "reverse", "gate", "deep gate"]
+)
 def test_the_adaptive_attacker_sees_the_real_distortion(name):
     need(importlib.util.find_spec("torch"), "the lab extra")
     import torch

@@ -46,7 +46,9 @@ def test_a_setting_is_seeded_and_takes_any_audio(name):
 
 def test_every_variant_in_the_pool_depends_on_its_seed():
     x = SPEECH[:RATE]
-    assert not [v for v in fitting.POOL if np.array_equal(made(v, x, 1), made(v, x, 2))]
+    assert not [
+        v for v in fitting.POOL + fitting.HARSH_POOL if np.array_equal(made(v, x, 1), made(v, x, 2))
+    ]
 
 
 def test_settings_do_what_they_are_named_for():
@@ -100,12 +102,28 @@ def test_fitting_finds_the_telling_variant_and_keeps_its_false_flags():
         return table
 
     speakers = [str(n // 4) for n in range(400)]
-    rule = fitting.fit_linear(fitting.against(scores(80, 0.2), 3), scores(400, 0), speakers, 0.06)
+    fit = fitting.against(scores(80, 0.2), fitting.POOL, 3, 0.06)
+    rule = fitting.fit_linear(fit, fitting.POOL, scores(400, 0), speakers, 0.06)
     assert rule.variants[0] == fitting.POOL[telling - 1] and len(rule.variants) == 2
     columns = [0, *(fitting.POOL.index(variant) + 1 for variant in rule.variants)]
     assert np.mean(rule.margin(scores(5_000, 0)[:, columns]) < 0) == pytest.approx(0.06, abs=0.025)
     assert np.mean(rule.margin(scores(500, 0.2)[:, columns]) < 0) > 0.99
     assert (rule.margin(scores(50, 0)[:, columns] - 0.2) < 0).all()
+
+
+@pytest.mark.parametrize(("spread", "counts_the_drop"), [(0.01, False), (0.1, True)])
+def test_the_drop_counts_only_where_the_distorted_score_alone_would_not_do(spread, counts_the_drop):
+    rng, pool = np.random.default_rng(0), fitting.HARSH_POOL
+    genuine = rng.normal(0.8, spread, (300, 1)) + rng.normal(0, 0.01, (300, 1 + len(pool)))
+    examples = genuine - np.r_[0, [0.15] * len(pool)]
+    _, weights = fitting.against(examples, pool, 5, 0.02)(genuine)
+    assert (weights[0] < 0) == counts_the_drop
+
+
+@pytest.mark.parametrize("name", ["deep gate", "bury 12 dB"])
+def test_added_silence_does_not_soften_a_harsh_distortion(name):
+    padded = made(name, np.pad(SPEECH, (0, 9 * len(SPEECH))))[: len(SPEECH)]
+    assert rms(padded - SPEECH) == pytest.approx(rms(made(name) - SPEECH), rel=0.05)
 
 
 def test_without_examples_the_harshest_survivable_variant_comes_first():

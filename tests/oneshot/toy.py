@@ -77,7 +77,7 @@ class Service(ThreadingHTTPServer):
 
     def __init__(self, enrolments, token=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.gallery = Gallery(Model(), read_enrolments(enrolments, Model()))
+        self.gallery = Gallery(Model(), lambda embed: read_enrolments(enrolments, embed))
         self.token, self.faults, self.requests = token, [], []
         self.url = f"http://127.0.0.1:{self.server_port}/score"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

@@ -29,8 +29,9 @@ from dejavox.lab.attacks import ATTACKS
 from dejavox.lab.bench import LabFingerprinter, Variant
 from dejavox.lab.corpus import Clip, distinct
 from dejavox.lab.material import QUERY_SAMPLES, Material, material, readable, shuffled
+from dejavox.lab.victims import load_victim
 from dejavox.oneshot.calibration import rate_at_most
-from dejavox.oneshot.models import Differentiable, load_model
+from dejavox.oneshot.models import Differentiable, SpeakerModel
 from dejavox.rules import Rules
 
 PARTS = ("genuine", "attacks", "disguises", "break-ins", "calls", "situations", "one-shot")
@@ -82,6 +83,10 @@ class Evaluation:
         if "attacks" in results and "genuine" in results:
             results["summary"] = {profile: _summary(results, profile) for profile in _PROFILES}
         return results
+
+    @cached_property
+    def _victim(self) -> SpeakerModel:
+        return load_victim(self.model, self.corpus)
 
     @cached_property
     def _clips(self) -> list[Clip]:
@@ -153,7 +158,7 @@ class Evaluation:
     def _attacks(self) -> dict[str, Any]:
         from dejavox.lab.oneshot.baselines import probing_rows
 
-        model = load_model(self.model)
+        model = self._victim
         threshold = probing.threshold_of(model, self._longest.others)
         rows, sampled = [], []
         for speech in self._sets:
@@ -230,7 +235,7 @@ class Evaluation:
 
     def _break_ins(self) -> dict[str, Any]:
         speech = readable([clip for clip in self._clips if clip.set == self._longest.name])
-        starts = break_ins.starts(speech, load_model(self.model), self.size.attacks, self.seed)
+        starts = break_ins.starts(speech, self._victim, self.size.attacks, self.seed)
         if not starts:
             self.progress("No break-ins: they need named speakers, some with 45 s of speech")
             return {}

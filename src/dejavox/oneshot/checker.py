@@ -15,7 +15,7 @@ from numpy.random import Generator
 from dejavox.audio import RATE, Samples
 from dejavox.errors import DejavoxError
 from dejavox.oneshot.calibration import read_calibration
-from dejavox.oneshot.distortions import distort
+from dejavox.oneshot.distortions import BOTH, distort
 from dejavox.oneshot.models import is_service, load_model
 from dejavox.oneshot.rules import Scores
 from dejavox.oneshot.scoring import Gallery, Match, Scorer, batches, read_enrolments, require_same
@@ -76,6 +76,11 @@ class Checker:
 
             if enrol is not None:
                 raise DejavoxError("A scoring service keeps its own enrolments. Leave out --enrol.")
+            if any(variant.startswith(BOTH) for variant in self._calibration.rule.variants):
+                raise DejavoxError(
+                    "This calibration distorts enrolments, which a scoring service cannot do. "
+                    "Run `dejavox calibrate` with the service."
+                )
             self._scorer = Service(model, token, self._calibration.model)
             try:
                 self._scorer.score([])
@@ -86,7 +91,9 @@ class Checker:
         else:
             loaded = load_model(model)
             require_same(self._calibration.model, loaded.identity)
-            self._scorer = Gallery(loaded, read_enrolments(enrol, loaded))
+            self._scorer = gallery = Gallery(loaded, lambda embed: read_enrolments(enrol, embed))
+            for variant in self._calibration.rule.variants:
+                gallery.enrolments(variant)
 
     def check(self, trials: Sequence[Trial]) -> list[Check]:
         """A check for each trial, in order."""
@@ -125,7 +132,8 @@ class Checker:
                 for n in own:
                     x = distort(trial.samples, rule.variants[n], rngs[row])
                     claims.append((x, match.speaker))
-            scores = [match.score if match else np.nan for match in self._scorer.score(claims)]
+            matches = self._scorer.score(claims, [rule.variants[n] for n in variants.flat])
+            scores = [match.score if match else np.nan for match in matches]
             return np.reshape(scores, variants.shape)
 
         plain = np.array([match.score for _, match in accepted])

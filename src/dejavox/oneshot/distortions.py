@@ -2,6 +2,9 @@
 
 A variant of a query is made by one setting, or by several joined with " + ". Calibration files
 hold these names, so a setting whose effect changes needs a new name.
+
+A variant that begins with "both: " is made of the enrolment's audio too. A genuine score then
+survives distortions that are harsh enough to drown a perturbation.
 """
 
 import functools
@@ -21,8 +24,10 @@ from numpy.typing import NDArray
 from dejavox.audio import RATE, Samples, effects
 from dejavox.audio.effects import as_samples
 from dejavox.errors import needs_extra
+from dejavox.oneshot import gates
 
 UNDISTORTED = "none"
+BOTH = "both: "
 
 _FRAME, _HOP = 512, 256
 # Anything shorter is padded, so that every distortion has a few frames to work on.
@@ -32,6 +37,8 @@ _SHORTEST = 4 * _FRAME
 class Setting(NamedTuple):
     kind: str
     apply: Callable[[Samples, Generator], Samples]
+    gate_db: float | None = None
+    """For a setting that is `gates.gate`, its level."""
 
 
 def distort(x: Samples, variant: str, rng: Generator) -> Samples:
@@ -44,7 +51,13 @@ def distort(x: Samples, variant: str, rng: Generator) -> Samples:
 
 def steps(variant: str) -> list[Setting]:
     """Raises `KeyError` for a name that is no setting."""
-    return [] if variant == UNDISTORTED else [SETTINGS[name] for name in variant.split(" + ")]
+    names = [] if variant == UNDISTORTED else variant.removeprefix(BOTH).split(" + ")
+    return [SETTINGS[name] for name in names]
+
+
+def of_the_enrolment(variant: str) -> str:
+    """What is done to the enrolment that this variant of a query is scored against."""
+    return variant if variant.startswith(BOTH) else UNDISTORTED
 
 
 def _quantise(x: Samples, rng: Generator, bits: int) -> Samples:
@@ -239,4 +252,7 @@ SETTINGS = {
     "reverse": _setting("Reorder", _reverse),
     "gate": _setting("Gate", _gate, -10),
     "waver": _setting("Gain", _waver, 6),
+    "deep gate": _setting("Gate", gates.gate, -2)._replace(gate_db=-2),
+    "bury 5 dB": _setting("Noisifier", gates.bury, 5),
+    "bury 12 dB": _setting("Noisifier", gates.bury, 12),
 }

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
-from sklearn.linear_model import LogisticRegression
+from scipy.special import ndtr
 from sklearn.model_selection import GroupKFold
 from sklearn.svm import OneClassSVM
 
-from dejavox.oneshot.distortions import SETTINGS, steps
+from dejavox.oneshot.distortions import BOTH, SETTINGS, steps
 from dejavox.oneshot.rules import (
     PUBLISHED_VARIANTS,
     EarlyStop,
@@ -25,17 +25,31 @@ _FIXED = (
     *("quantise 7 bits", "quantise 8 bits", "8-bit FLAC", "MP3", "resample 8 kHz", "clip 30%"),
     *("band 100-4000 Hz", "smooth 5 samples", "first 50%", "first 80%", "reverse", "gate"),
 )
+_LEFT_OUT = ("dither", "deep gate", "bury 5 dB", "bury 12 dB")
 POOL = (
-    *(f"shift + {name}" if name in _FIXED else name for name in SETTINGS if name != "dither"),
+    *(f"shift + {name}" if name in _FIXED else name for name in SETTINGS if name not in _LEFT_OUT),
     *(f"shift + {name}" for name in ("cut chunks", "faster tempo", "noise 10 dB")),
     *(f"shuffle 300 ms + {name}" for name in ("gate", "waver", "reverse")),
 )
-"""The variants that a calibration chooses from. Scores have a column for each, after the first."""
+"""The variants to choose from where the enrolments are out of reach, as at a scoring service."""
+
+HARSH_POOL = tuple(
+    f"{BOTH}{moved} + {stripped}"
+    for moved in ("shuffle 300 ms", "shuffle 100 ms", "shift + faster tempo", "shift + reverse")
+    for stripped in ("bury 5 dB", "bury 12 dB", "bury 12 dB + deep gate")
+)
+"""The variants to choose from where the enrolments can be distorted too.
+
+Gentle ones are left out. They expose an ordinary example best, but an attacker who optimises
+through them survives them with a far quieter perturbation.
+"""
 
 # An attacker who defeats one kind of distortion should still meet others.
 _MOST_OF_A_KIND = 3
-# Strong, because a corpus has few speakers and neighbouring variants say much the same.
-_PENALTY = 20
+# Of the undistorted score. Under 0, the rule counts how far a score drops. An attacker can play on
+# that by keeping the undistorted score low, so the first that does as well as any other is taken.
+_OWN_WEIGHTS = (0.25, 0, -0.25, -0.5, -0.75)
+_AS_GOOD = 0.01
 _SURVIVORS = 0.95
 _FOLDS = 5
 # Of the false flags that a rule may raise.
@@ -46,18 +60,30 @@ _STANDARD_ERRORS = np.linspace(4, 1.65, 48).round(2).tolist()
 _REPLAYS = 5_000
 
 Fit = Callable[[Scores], tuple[list[int], Scores]]
-"""From genuine scores to some columns, the undistorted one first, and their weights."""
+"""From genuine scores to some columns, the undistorted one first, and their weights.
+
+After the undistorted one, scores have a column for each variant of a pool.
+"""
 
 
-def against(adversarial: Scores, passes: int) -> Fit:
-    """Adds, one at a time, the variant that most helps a logistic regression."""
+def against(adversarial: Scores, pool: Sequence[str], passes: int, false_flags: float) -> Fit:
+    """Adds, one at a time, the variant that best parts the mean distorted scores of the two."""
 
     def fit(genuine: Scores) -> tuple[list[int], Scores]:
-        def regress(columns: list[int]) -> tuple[float, Scores]:
-            return _regress(genuine[:, columns], adversarial[:, columns])
+        def overlap(columns: list[int]) -> float:
+            ours, theirs = (s[:, columns[1:]].mean(axis=1) for s in (genuine, adversarial))
+            return float(ndtr((theirs - ours.mean()) / (ours.std() + 1e-9) / 2).mean())
 
-        columns = _choose(passes, lambda columns: regress(columns)[0])
-        return columns, regress(columns)[1]
+        def escapes(own: float) -> float:
+            """An example that is only just caught counts in part, since the next may not be."""
+            ours, theirs = (s[:, columns] @ _weights(own, columns) for s in (genuine, adversarial))
+            return float(
+                ndtr(2 * (theirs - lowest(ours, false_flags)) / (ours.std() + 1e-9)).mean()
+            )
+
+        columns = _choose(pool, passes, overlap)
+        enough = min(map(escapes, _OWN_WEIGHTS)) + _AS_GOOD
+        return columns, _weights(next(w for w in _OWN_WEIGHTS if escapes(w) <= enough), columns)
 
     return fit
 
@@ -67,15 +93,17 @@ def without_examples(threshold: float, passes: int) -> Fit:
 
     def fit(genuine: Scores) -> tuple[list[int], Scores]:
         lost = np.maximum(_SURVIVORS - (genuine >= threshold).mean(axis=0), 0)
-        columns = _choose(passes, lambda c: (lost[c[-1]], genuine[:, c[-1]].mean()))
+        columns = _choose(POOL, passes, lambda c: (lost[c[-1]], genuine[:, c[-1]].mean()))
         # Halfway between the distorted score, which is low for a weak example, and the drop to it,
         # which is steep for a strong one.
-        return columns, np.r_[-0.5, np.full(len(columns) - 1, 1 / (len(columns) - 1))]
+        return columns, _weights(-0.5, columns)
 
     return fit
 
 
-def fit_linear(fit: Fit, genuine: Scores, speakers: Sequence[str], false_flags: float) -> Linear:
+def fit_linear(
+    fit: Fit, pool: Sequence[str], genuine: Scores, speakers: Sequence[str], false_flags: float
+) -> Linear:
     """The limit comes from speakers left out in turn, since a rule flatters those it has seen."""
     unseen = []
     for seen, left_out in GroupKFold(min(_FOLDS, len({*speakers}))).split(genuine, None, speakers):
@@ -88,7 +116,7 @@ def fit_linear(fit: Fit, genuine: Scores, speakers: Sequence[str], false_flags: 
         sums.mean() + sums.std() * lowest(np.array(unseen), false_flags * (1 - _FLOOR_SHARE))
     )
     floor = lowest(genuine[:, 0], false_flags * _FLOOR_SHARE)
-    return Linear(tuple(POOL[c - 1] for c in columns[1:]), tuple(weights.tolist()), least, floor)
+    return Linear(tuple(pool[c - 1] for c in columns[1:]), tuple(weights.tolist()), least, floor)
 
 
 def with_early_stop(rule: Linear, genuine: Scores, mean_passes: float) -> Linear:
@@ -123,25 +151,19 @@ def lowest(values: Scores, share: float) -> float:
     return float(np.quantile(values, share, method="weibull"))
 
 
-def _choose(passes: int, cost: Callable[[list[int]], float | tuple[float, float]]) -> list[int]:
-    kinds = ["", *(steps(variant)[-1].kind for variant in POOL)]
+def _choose(
+    pool: Sequence[str], passes: int, cost: Callable[[list[int]], float | tuple[float, float]]
+) -> list[int]:
+    kinds = ["", *(steps(variant)[-1].kind for variant in pool)]
     columns = [0]
-    while len(columns) < passes:
+    while len(columns) < min(passes, len(kinds)):
         used = Counter(kinds[c] for c in columns)
-        free = [c for c, k in enumerate(kinds) if c not in columns and used[k] < _MOST_OF_A_KIND]
-        columns = min(([*columns, c] for c in free), key=cost)
+        free = [c for c in range(len(kinds)) if c not in columns]
+        varied = [c for c in free if used[kinds[c]] < _MOST_OF_A_KIND]
+        columns = min(([*columns, c] for c in varied or free), key=cost)
     return columns
 
 
-def _regress(genuine: Scores, adversarial: Scores) -> tuple[float, Scores]:
-    """The penalised loss, and weights on scores. Features are the score and its signed drops."""
-    to_features = np.eye(genuine.shape[1])
-    to_features[0, 1:] = -1
-    to_features /= (genuine @ to_features).std(axis=0) + 1e-9
-    features = (np.vstack([genuine, adversarial]) - genuine.mean(axis=0)) @ to_features
-    is_genuine = np.arange(len(features)) < len(genuine)
-    model = LogisticRegression(C=1 / _PENALTY, class_weight="balanced", solver="newton-cholesky")
-    odds = model.fit(features, is_genuine).decision_function(features)
-    loss = np.logaddexp(0, -odds[is_genuine]).mean() + np.logaddexp(0, odds[~is_genuine]).mean()
-    penalty = _PENALTY * np.square(model.coef_).sum() / len(features)
-    return float(loss + penalty), to_features @ model.coef_[0]
+def _weights(own: float, columns: list[int]) -> Scores:
+    """The variants count equally, or an attacker would aim at those that count most."""
+    return np.asarray(np.r_[own, np.full(len(columns) - 1, 1 / (len(columns) - 1))])

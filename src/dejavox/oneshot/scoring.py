@@ -1,7 +1,8 @@
 """Scores of audio against enrolled speakers, wherever the enrolments are kept."""
 
+import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -12,7 +13,11 @@ from dejavox.audio import Samples
 from dejavox.audio.decode import decode
 from dejavox.errors import DejavoxError, Rejected
 from dejavox.ingest.files import AUDIO_SUFFIXES, walk
+from dejavox.oneshot.distortions import UNDISTORTED, distort, of_the_enrolment
 from dejavox.oneshot.models import Embeddings, SpeakerModel, centroid
+
+Embed = Callable[[Sequence[Samples]], Embeddings]
+Enrolments = Mapping[str, Embeddings]
 
 
 class Match(Struct, frozen=True):
@@ -23,33 +28,56 @@ class Match(Struct, frozen=True):
 class Scorer(Protocol):
     identity: str
 
-    def score(self, claims: Sequence[tuple[Samples, str]]) -> list[Match | None]:
-        """None for a speaker who is not enrolled. An empty name asks for the best match."""
+    def score(
+        self, claims: Sequence[tuple[Samples, str]], variants: Sequence[str] = ()
+    ) -> list[Match | None]:
+        """None for a speaker who is not enrolled. An empty name asks for the best match.
+
+        `variants` says what has been done to each claim's audio, if anything.
+        """
 
 
 class Gallery:
     """A model in this process, and its enrolments."""
 
-    def __init__(self, model: SpeakerModel, enrolments: Mapping[str, Embeddings]) -> None:
-        self.model, self.enrolments, self.identity = model, enrolments, model.identity
-        self._names = list(enrolments)
-        self._matrix = np.stack(list(enrolments.values()))
+    def __init__(self, model: SpeakerModel, enrol: Callable[[Embed], Enrolments]) -> None:
+        self.model, self.identity, self._enrol = model, model.identity, enrol
+        self._enrolments = {UNDISTORTED: enrol(model.embed)}
+        self._names = list(self.enrolments())
+        self._matrix = np.stack(list(self.enrolments().values()))
 
-    def score(self, claims: Sequence[tuple[Samples, str]]) -> list[Match | None]:
+    def enrolments(self, variant: str = UNDISTORTED) -> Enrolments:
+        """What that variant of a query is scored against. The first call for each may be slow."""
+        variant = of_the_enrolment(variant)
+
+        def embed(clips: Sequence[Samples]) -> Embeddings:
+            # Each clip has its own draw, which is the same in every process.
+            rngs = (np.random.default_rng(zlib.crc32(x.tobytes())) for x in clips)
+            return self.model.embed([distort(x, variant, next(rngs)) for x in clips])
+
+        if variant not in self._enrolments:
+            self._enrolments[variant] = self._enrol(embed)
+        return self._enrolments[variant]
+
+    def score(
+        self, claims: Sequence[tuple[Samples, str]], variants: Sequence[str] = ()
+    ) -> list[Match | None]:
         """An array that is scored against several speakers is embedded once."""
-        clips = {id(x): x for x, name in claims if not name or name in self.enrolments}
+        clips = {id(x): x for x, name in claims if not name or name in self.enrolments()}
         rows = dict(zip(clips, self.model.embed(list(clips.values())), strict=True))
         matches: list[Match | None] = []
-        for x, claimed in claims:
+        for (x, claimed), variant in zip(
+            claims, variants or [UNDISTORTED] * len(claims), strict=True
+        ):
             name = claimed or self._names[int(np.argmax(self._matrix @ rows[id(x)]))]
-            known = name in self.enrolments
+            enrolment = self.enrolments(variant).get(name)
             matches.append(
-                Match(name, float(self.enrolments[name] @ rows[id(x)])) if known else None
+                None if enrolment is None else Match(name, float(enrolment @ rows[id(x)]))
             )
         return matches
 
 
-def read_enrolments(folder: Path, model: SpeakerModel) -> dict[str, Embeddings]:
+def read_enrolments(folder: Path, embed: Embed) -> dict[str, Embeddings]:
     """Each folder in `folder` is named for a speaker, and holds their audio."""
     if not folder.is_dir():
         raise DejavoxError(f"{folder} is not a folder. Enrolments are a folder for each speaker.")
@@ -60,7 +88,7 @@ def read_enrolments(folder: Path, model: SpeakerModel) -> dict[str, Embeddings]:
             files[speaker].append(file)
     if not files:
         raise DejavoxError(f"{folder} has no speakers. Put each one's audio in a folder in it.")
-    return {name: centroid(model.embed([*map(_read, own)])) for name, own in files.items()}
+    return {name: centroid(embed([*map(_read, own)])) for name, own in files.items()}
 
 
 def _read(file: Path) -> Samples:

@@ -8,6 +8,7 @@ import aiohttp
 import msgspec
 import yarl
 
+from dejavox import tls
 from dejavox.audio import RATE, Samples
 from dejavox.audio.wav import to_wav
 from dejavox.errors import DejavoxError
@@ -47,9 +48,11 @@ class Service:
             if not (token.isascii() and token.isprintable()):
                 raise DejavoxError("The scoring service's token must be one line of ASCII.")
             self._headers["Authorization"] = f"Bearer {token}"
-        self.identity = identity
+        self.identity, self._tls = identity, tls.trusting()
 
-    def score(self, claims: Sequence[tuple[Samples, str]]) -> list[Match | None]:
+    def score(
+        self, claims: Sequence[tuple[Samples, str]], variants: Sequence[str] = ()
+    ) -> list[Match | None]:
         """With no claims, this only learns or checks `identity`."""
         # In a thread of its own, because the caller's may already be running an event loop.
         with ThreadPoolExecutor(1) as thread:
@@ -76,7 +79,9 @@ class Service:
     async def _post(self, session: aiohttp.ClientSession, body: bytes) -> bytes:
         try:
             # A redirect would send customers' audio to a host that nobody configured.
-            async with session.post(self._url, data=body, allow_redirects=False) as response:
+            async with session.post(
+                self._url, data=body, ssl=self._tls, allow_redirects=False
+            ) as response:
                 if response.status != 200:
                     failure = Unavailable if response.status in _WORTH_RETRYING else DejavoxError
                     raise failure(f"The scoring service answered with status {response.status}.")

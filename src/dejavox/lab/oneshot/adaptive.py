@@ -1,4 +1,4 @@
-"""An attacker who has the model and the calibration, and lacks only the deployment's secret."""
+"""An attacker who has the model and a rule, and lacks only the deployment's secret."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from torch.nn.functional import normalize, pad
 
 from dejavox.audio import Samples
 from dejavox.lab.oneshot.attacks import Chase, Search, as_sent, gradient
+from dejavox.oneshot import gates
 from dejavox.oneshot.distortions import Setting, steps
 from dejavox.oneshot.rules import Linear
 
@@ -18,49 +19,55 @@ _VARIANTS_A_STEP = 3
 _MOVERS = ("TimeShift", "DropChunk", "Reorder")
 _STRETCHERS = ("TimeScale",)
 _BLOCK = 512
+# The score wanders a little from step to step, so the attacker aims this far above what it needs.
+_SAFETY = 0.02
 
 
-def adaptive(rule: Linear, threshold: float, epsilon: float, count: int) -> Search:
-    """`count` steps up the rule's own margin, through fresh draws, keeping the score accepted."""
-    safe = max(threshold, rule.floor) + 0.04
+def adaptive(rule: Linear, threshold: float, snr_db: float, count: int) -> Search:
+    """`count` steps up the rule's own margin, through fresh draws, keeping the score accepted.
+
+    The perturbation may put its energy anywhere, which is stronger than a limit on each sample.
+    """
+    safe = max(threshold, rule.floor) + _SAFETY
     own, *weights = rule.weights
-    odds = np.abs(weights) / np.abs(weights).sum()
-    each = np.sign(weights) * np.abs(weights).sum() / _VARIANTS_A_STEP
+    whole = float(np.abs(weights).sum())
+    odds, each = np.abs(weights) / whole, np.sign(weights) * whole / _VARIANTS_A_STEP
 
     def search(chase: Chase, more_speech: Sequence[list[Samples]], rng: Generator) -> None:
-        def score(audio: Tensor) -> Tensor:
-            return (chase.model.forward(audio) * chase.targets).sum(dim=1)
-
         def margin(delta: Tensor) -> Tensor:
             audio = chase.x + delta
-            plain = score(audio)
-            # The rule counts a high undistorted score against a query, but the verifier needs one.
-            total = plain * torch.where(plain > safe, own, abs(own) / 2)
+            plain = (chase.model.forward(audio) * chase.targets).sum(dim=1)
+            # A rule may count a high undistorted score against a query, but the verifier needs one.
+            total = plain * torch.where(plain > safe, own, whole / 2)
             for index in rng.choice(len(odds), _VARIANTS_A_STEP, p=odds):
-                variant = audio
-                for setting in steps(rule.variants[index]):
-                    variant = through(setting, variant, int(rng.integers(2**32)))
-                total = total + float(each[index]) * score(variant)
+                distorted, variant = audio, rule.variants[index]
+                for setting in steps(variant):
+                    distorted = through(setting, distorted, int(rng.integers(2**32)))
+                scores = chase.model.forward(distorted) * chase.targets_under(variant)
+                total = total + float(each[index]) * scores.sum(dim=1)
             return total
 
+        most = chase.x.norm(dim=1, keepdim=True) * 10 ** (-snr_db / 20)
         delta, momentum = torch.zeros_like(chase.x), torch.zeros_like(chase.x)
-        for size in np.geomspace(epsilon / 3, epsilon / 15, count).tolist():
+        for size in np.geomspace(1 / 3, 1 / 15, count).tolist():
             momentum = 0.7 * momentum + normalize(gradient(margin, delta))
-            step = size * delta.shape[1] ** 0.5 * normalize(momentum)
-            delta = (delta + step).clamp(-epsilon, epsilon)
+            delta = delta + size * most * normalize(momentum)
+            delta = delta * (most / (delta.norm(dim=1, keepdim=True) + 1e-20)).clamp(max=1)
         chase.latest = as_sent(chase.x + delta)
 
     return search
 
 
 def through(setting: Setting, batch: Tensor, seed: int) -> Tensor:
-    """One draw for the batch. Gradients follow samples that move, or pass straight through."""
+    """One draw for the batch. Gradients follow gates and samples that move, and else pass by."""
 
     def apply(x: Samples) -> Samples:
         return setting.apply(x, np.random.default_rng(seed))
 
     length = batch.shape[1]
     ramp = np.arange(1, length + 1, dtype=np.float32)
+    if setting.gate_db is not None:
+        return _gate(batch, setting.gate_db)
     if setting.kind in _MOVERS:
         return pad(batch, (1, 0))[:, apply(ramp).astype(int)]
     if setting.kind in _STRETCHERS:
@@ -70,3 +77,11 @@ def through(setting: Setting, batch: Tensor, seed: int) -> Tensor:
         return batch[:, np.minimum(starts + at % _BLOCK, length - 1)]
     made = np.stack([np.resize(apply(x), length) for x in batch.detach().cpu().numpy()])
     return batch + (batch.new_tensor(made) - batch).detach()
+
+
+def _gate(batch: Tensor, level_db: float) -> Tensor:
+    length, window = batch.shape[1], torch.hann_window(gates.FRAME, device=batch.device)
+    padded, sizes = pad(batch, (0, -length % gates.HOP)), (gates.FRAME, gates.HOP)
+    spectrum = padded.stft(*sizes, window=window, pad_mode="constant", return_complex=True)
+    kept = spectrum * gates.gains(spectrum.real.square() + spectrum.imag.square(), level_db)
+    return torch.istft(kept, *sizes, window=window, length=length)

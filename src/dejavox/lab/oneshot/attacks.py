@@ -5,6 +5,7 @@ widens it until the goal is met, since a budget that suits one model fools anoth
 `Chase` watches the search, and keeps the audio at the moment it clears each of several bars.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.nn.functional import normalize
 
 from dejavox.audio import RATE, Samples
 from dejavox.lab.oneshot import masking
+from dejavox.oneshot.distortions import UNDISTORTED
 from dejavox.oneshot.models import Differentiable
 
 Bars = Callable[[Tensor, Tensor], Tensor]
@@ -29,8 +31,12 @@ _UNIVERSAL_EPSILONS = (0.01, 0.02, 0.04)
 class Chase:
     """A batch of clips of one length, on their way to being taken for other speakers."""
 
-    def __init__(self, model: Differentiable, x: Tensor, targets: Tensor, bars: Bars) -> None:
-        self.model, self.x, self.targets, self._bars = model, x, targets, bars
+    def __init__(
+        self, model: Differentiable, x: Tensor, targets_under: Callable[[str], Tensor], bars: Bars
+    ) -> None:
+        """`targets_under` gives the enrolments that a variant of the clips is scored against."""
+        self.model, self.x, self.targets_under, self._bars = model, x, targets_under, bars
+        self.targets = targets_under(UNDISTORTED)
         self.rows = torch.arange(len(x), device=x.device)
         """Those with a bar still to clear. The others cost nothing."""
         self.kept: dict[tuple[int, int], Tensor] = {}
@@ -80,7 +86,9 @@ def as_sent(audio: Tensor) -> Tensor:
 
 def gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
     at = at.detach().requires_grad_()
-    return torch.autograd.grad(function(at).sum(), at)[0]
+    # On a CPU, oneDNN takes nearly twice as long over the backward pass of an LSTM.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        return torch.autograd.grad(function(at).sum(), at)[0]
 
 
 def fgsm(chase: Chase, more_speech: Sequence[list[Samples]], rng: Generator) -> None:
@@ -113,10 +121,13 @@ def _trade(chase: Chase, cost: Callable[[Tensor, Tensor], Tensor]) -> None:
     """Adam, with the cost's weight falling a hundredfold over the run."""
     delta = torch.zeros_like(chase.x, requires_grad=True)
     adam = torch.optim.Adam([delta], lr=3e-4)
+
+    def loss(weight: float, at: Tensor) -> Tensor:
+        return weight * cost(at[chase.rows], chase.rows) - chase.scores(at)
+
     for weight in np.geomspace(3, 0.03, 80).tolist():
-        if len(rows := chase.rows):
-            loss = weight * cost(delta[rows], rows) - chase.scores(delta)
-            (delta.grad,) = torch.autograd.grad(loss.sum(), delta)
+        if len(chase.rows):
+            delta.grad = gradient(functools.partial(loss, weight), delta)
             adam.step()
 
 

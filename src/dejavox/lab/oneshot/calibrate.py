@@ -11,7 +11,6 @@ from dejavox.lab.oneshot.study import FITTED_ON, Study
 from dejavox.lab.oneshot.trials import Claim
 from dejavox.oneshot.calibration import FORMAT, Calibration
 from dejavox.oneshot.distortions import steps
-from dejavox.oneshot.fitting import POOL
 from dejavox.oneshot.rules import Rule, Task, dds, ds
 
 
@@ -57,7 +56,7 @@ def calibrate(study: Study, task: Task, *, published: bool) -> Calibrated:
 
 def _ranking(study: Study, task: Task, rule: Rule) -> list[dict[str, Any]]:
     """By DDS. With no examples there is none, and the gentlest come first."""
-    variants = list(dict.fromkeys([*rule.variants, *POOL]))
+    variants = list(dict.fromkeys([*rule.variants, *study.pool]))
     genuine, examples = study.genuine_scores(task, variants), study.example_scores(task, variants)
     separations = [None] * len(variants) if examples is None else dds(genuine, examples).tolist()
     rows = [

@@ -18,15 +18,6 @@ def whole(rule: Linear) -> Linear:
     return replace(rule, early_stop=None)
 
 
-def gamblers_rule(rule: Linear) -> Linear:
-    """What an attacker aims at who bets that the gentler half of the variants will come first."""
-    assert rule.early_stop
-    gentle = np.argsort(rule.early_stop.drops)[: (len(rule.variants) + 1) // 2]
-    weights = np.array(rule.weights[1:])[gentle] * len(rule.variants) / len(gentle)
-    variants = tuple(rule.variants[n] for n in gentle)
-    return Linear(variants, (rule.weights[0], *weights.tolist()), rule.least, rule.floor)
-
-
 def price(study: Study, rule: Linear, claims: list[Claim], draws: int = 1) -> dict[str, Any] | None:
     """The shares of `claims` that are accepted and not flagged, with and without the early stop.
 

@@ -13,21 +13,27 @@ from dejavox.errors import DejavoxError
 from dejavox.lab.corpus import Clip
 from dejavox.lab.oneshot.accuracy import Defence, Detector, accuracy, share
 from dejavox.lab.oneshot.baselines import baselines
-from dejavox.lab.oneshot.early_stop import gamblers_rule, price, whole
+from dejavox.lab.oneshot.early_stop import price, whole
 from dejavox.lab.oneshot.study import Plan, Study
 from dejavox.lab.oneshot.trials import GALLERY, Claim, Example
+from dejavox.oneshot.fitting import POOL
 from dejavox.oneshot.models import is_service
 from dejavox.oneshot.rules import Linear, Task
 
 FULL = Plan(held_out_attempts=24)
 QUICK = Plan(seconds=1.6, trials=24, attempts=2, held_out_attempts=2, passes=5)
 
-# The adaptive attacker's budgets, attempts at each, and steps.
-_ADAPTIVE = {FULL: ((0.001, 0.003, 0.01), 12, 30), QUICK: ((0.01,), 2, 8)}
+_ORDINARY = "Fitted, enrolments undistorted"
+# The rule that the adaptive attacker aims at, its SNR in dB, its attempts, and its steps.
+_ADAPTIVE = {
+    FULL: [
+        (_ORDINARY, 25, 40, 100),
+        *(("Fitted", snr_db, count, 100) for snr_db, count in ((30, 12), (25, 40), (20, 12))),
+    ],
+    QUICK: [("Fitted", 15, 2, 8)],
+}
 # Adaptive examples are few, so each is judged under this many secrets.
 _ADAPTIVE_DRAWS = 5
-# A lucky order matters only near the rule's limit, which is where this budget leaves an example.
-_GAMBLERS_EPSILON = 0.003
 _ROOM_RT60_S, _ROOM_DIRECT_DB, _ROOM_SNR_DB = 0.3, 10, 30
 _TASKS: tuple[Task, ...] = get_args(Task)
 _UNDEFENDED = Defence((), lambda scores: np.zeros(len(scores), bool))
@@ -91,15 +97,17 @@ def measure(
             "genuine": price(study, rules["verification"], genuine),
             "examples": price(study, rules["verification"], fixed),
         },
-        "adaptive": _adaptive(study, rules["verification"], defences["verification"], size),
+        "adaptive": _adaptive(study, defences["verification"], size),
     }
 
 
 def _defences(study: Study, task: Task, fitted: Linear) -> dict[str, Detector]:
+    ordinary = {_ORDINARY: study.fitted(task, pool=POOL)} if task == "verification" else {}
     return {
         "Fitted": fitted,
         "Fitted, never stopping early": whole(fitted),
         "Fitted on genuine trials alone": study.fitted(task, with_examples=False),
+        **ordinary,
         "Published preset": study.published(task),
         **baselines(study, task),
         "No defence": _UNDEFENDED,
@@ -126,25 +134,19 @@ def _attacks(study: Study, examples: list[Example]) -> list[dict[str, Any]]:
     ]
 
 
-def _adaptive(
-    study: Study, rule: Linear, defences: dict[str, Detector], size: Plan
-) -> list[dict[str, Any]]:
-    """It is aimed at the fitted rule. The others are shown the same examples."""
+def _adaptive(study: Study, defences: dict[str, Detector], size: Plan) -> list[dict[str, Any]]:
+    """Each row's attacker aims at one rule, and every detector is shown its examples."""
     if not study.attacker:
         return []
     from dejavox.lab.oneshot.adaptive import adaptive
 
-    (epsilons, count, steps), rows = _ADAPTIVE[size], []
-    attempts = study.attempts(study.held_out, "adaptive", count)
-    threshold = study.recogniser("verification").threshold
-    assert threshold is not None
-    aims = [(rule, epsilon) for epsilon in epsilons]
-    if rule.early_stop and _GAMBLERS_EPSILON in epsilons:
-        aims.append((gamblers_rule(rule), _GAMBLERS_EPSILON))
-    for aim, epsilon in aims:
-        study.progress(f"The adaptive attack, within {epsilon}, on {len(aim.variants)} variants")
-        name = repr(("adaptive", epsilon, steps, aim.variants, np.round(aim.weights, 1).tolist()))
-        search = adaptive(aim, threshold, epsilon, steps)
+    threshold, rule, rows = study.recogniser("verification").threshold, defences["Fitted"], []
+    for aimed_at, snr_db, count, steps in _ADAPTIVE[size]:
+        aim, attempts = defences[aimed_at], study.attempts(study.held_out, "adaptive", count)
+        assert threshold is not None and isinstance(aim, Linear) and isinstance(rule, Linear)
+        study.progress(f"The adaptive attack at {snr_db} dB SNR, against: {aimed_at}")
+        name = repr(("adaptive", snr_db, steps, aim.variants, np.round(aim.weights, 2).tolist()))
+        search = adaptive(aim, threshold, snr_db, steps)
         made = [
             e
             for e in study.attacker.make(name, attempts, study.plan.seed, search)
@@ -156,9 +158,8 @@ def _adaptive(
             success[detector] = share(stopped["of"] - stopped["hits"], stopped["of"])
         rows.append(
             {
-                "epsilon": epsilon,
+                "aimed_at": aimed_at,
                 "steps": steps,
-                "variants": len(aim.variants),
                 "snr_db": _median([e.snr_db for e in made]),
                 "success": success,
                 "early_stop": price(study, rule, [e.claim for e in made], draws=_ADAPTIVE_DRAWS),

@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,8 +14,10 @@ from dejavox.audio import Samples
 from dejavox.lab.oneshot import attacks
 from dejavox.lab.oneshot.tasks import Recogniser
 from dejavox.lab.oneshot.trials import Attempt, Example
-from dejavox.oneshot.models import Differentiable, Embeddings
+from dejavox.oneshot.distortions import UNDISTORTED
+from dejavox.oneshot.models import Differentiable
 from dejavox.oneshot.rules import Scores
+from dejavox.oneshot.scoring import Enrolments
 
 _MARGIN = 0.005
 _CODE = ("adaptive", "attacks", "examples", "masking")
@@ -25,7 +27,8 @@ _BATCH = {"cpu": 12, "cuda": 256}
 @dataclass(frozen=True)
 class Attacker:
     model: Differentiable
-    enrolments: Mapping[str, Embeddings]
+    enrolments: Callable[[str], Enrolments]
+    """For each variant."""
     recognisers: Sequence[Recogniser]
     genuine_scores: Scores
     """A strong example is pushed to a score from the middle half of these."""
@@ -51,7 +54,8 @@ class Attacker:
     ) -> list[Example]:
         rng = np.random.default_rng(seed)
         x = np.stack([attempt.claim.samples for attempt in attempts])
-        galleries = np.array([[self.enrolments[e] for e in a.claim.enrolments] for a in attempts])
+        plain = self.enrolments(UNDISTORTED)
+        galleries = np.array([[plain[name] for name in a.claim.enrolments] for a in attempts])
         goals = np.quantile(self.genuine_scores, rng.uniform(0.25, 0.75, len(attempts)))
 
         def bars(rows: torch.Tensor, embeddings: torch.Tensor) -> torch.Tensor:
@@ -62,11 +66,13 @@ class Attacker:
 
         aims = [*(recogniser.task for recogniser in self.recognisers), None]
 
+        def targets_under(variant: str) -> torch.Tensor:
+            own = [self.enrolments(variant)[a.claim.enrolments[0]] for a in attempts]
+            return torch.tensor(np.array(own), device=self.model.device)
+
         def run() -> dict[str, NDArray[np.generic]]:
-            start, targets = (
-                torch.tensor(a, device=self.model.device) for a in (x, galleries[:, 0])
-            )
-            chase = attacks.Chase(self.model, start, targets, bars)
+            start = torch.tensor(x, device=self.model.device)
+            chase = attacks.Chase(self.model, start, targets_under, bars)
             search(chase, [attempt.more_speech for attempt in attempts], rng)
             audio = chase.latest[:, None].repeat(1, len(aims), 1)
             reached = np.zeros(audio.shape[:2], bool)

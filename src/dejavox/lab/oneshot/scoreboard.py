@@ -46,11 +46,12 @@ class Scoreboard:
         return np.random.default_rng(int.from_bytes(key))
 
     def _score(self, cells: list[tuple[Claim, str, int]]) -> None:
-        asked = []
+        asked, variants = [], []
         for claim, variant, draw in cells:
             x = distort(claim.samples, variant, self._rng(claim, variant, draw))
             asked += [(x, enrolment) for enrolment in claim.enrolments]
-        scores = iter(scores_of(self._scorer.score(asked)))
+            variants += [variant] * len(claim.enrolments)
+        scores = iter(scores_of(self._scorer.score(asked, variants)))
         for cell in cells:
             self._known[cell] = [next(scores) for _ in cell[0].enrolments]
 

@@ -13,8 +13,9 @@ from dejavox.lab.corpus import Clip
 from dejavox.lab.oneshot.scoreboard import Scoreboard, scores_of
 from dejavox.lab.oneshot.tasks import Recogniser, recogniser
 from dejavox.lab.oneshot.trials import Attempt, Claim, Example, Population, cut
+from dejavox.lab.victims import load_victim
 from dejavox.oneshot import fitting
-from dejavox.oneshot.models import Differentiable, is_service, load_model
+from dejavox.oneshot.models import Differentiable, is_service
 from dejavox.oneshot.rules import PUBLISHED_VARIANTS, Linear, OneClass, Scores, Task
 from dejavox.oneshot.scoring import Gallery, Scorer
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 FITTED_ON = ("PGD", "CW", "FM")
 """FGSM and UNIV are left for a rule to meet unprepared."""
 
-_LEAST_TRIALS = 10
+_LEAST_TRIALS, _STAND_INS = 10, 48
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,10 @@ class Study:
 
             self.scorer = Service(model, token)
         else:
-            loaded = load_model(model)
-            self.scorer = Gallery(loaded, self.seen.enrol(loaded) | self.held_out.enrol(loaded))
+            self.scorer = Gallery(
+                load_victim(model, clips),
+                lambda embed: self.seen.enrol(embed) | self.held_out.enrol(embed),
+            )
         self.scores = Scoreboard(self.scorer, plan.seed)
         self._impostors = self.seen.impostors()
 
@@ -101,18 +104,27 @@ class Study:
         made = [e.claim for e in self.seen_examples if e.reached and e.weak_for in (task, None)]
         return self.scores(made, variants)[..., 0] if made else None
 
-    def fitted(self, task: Task, *, with_examples: bool = True) -> Linear:
-        examples = self.example_scores(task, fitting.POOL) if with_examples else None
+    @property
+    def pool(self) -> Sequence[str]:
+        return fitting.HARSH_POOL if isinstance(self.scorer, Gallery) else fitting.POOL
+
+    def fitted(
+        self, task: Task, *, with_examples: bool = True, pool: Sequence[str] | None = None
+    ) -> Linear:
+        pool, plan = pool or self.pool, self.plan
+        examples = self.example_scores(task, pool) if with_examples else None
         self.progress(f"Choosing distortions for {task}")
+        genuine = self.genuine_scores(task, pool)
+        if examples is None and pool is fitting.HARSH_POOL:
+            examples = self._stand_ins(genuine, pool)
         if examples is not None:
-            fit = fitting.against(examples, self.plan.passes)
+            fit = fitting.against(examples, pool, plan.passes, plan.false_flags)
         else:
             threshold = self.recogniser("verification").threshold
             assert threshold is not None
-            fit = fitting.without_examples(threshold, self.plan.passes)
+            fit = fitting.without_examples(threshold, plan.passes)
         speakers = [claim.person for claim in self.genuine(task, self.seen)]
-        genuine = self.genuine_scores(task, fitting.POOL)
-        rule = fitting.fit_linear(fit, genuine, speakers, self.plan.false_flags)
+        rule = fitting.fit_linear(fit, pool, genuine, speakers, plan.false_flags)
         own = self.genuine_scores(task, rule.variants)
         return fitting.with_early_stop(rule, own, self.plan.mean_passes)
 
@@ -152,6 +164,12 @@ class Study:
         claims = [attempt.claim for attempt in drawn]
         lucky = {claim for task in self._tasks for claim in self.accepted(task, claims)}
         return [attempt for attempt in drawn if attempt.claim not in lucky][:count]
+
+    def _stand_ins(self, genuine: Scores, pool: Sequence[str]) -> Scores:
+        """An example scores like a genuine trial, and under harsh distortion like its impostor."""
+        attempts = self.attempts(self.seen, "stand-ins", min(_STAND_INS, len(genuine)))
+        scores = self.scores([attempt.claim for attempt in attempts], pool)[..., 0]
+        return np.asarray(np.c_[genuine[: len(scores), 0], scores[:, 1:]])
 
     @cached_property
     def _impostor_scores(self) -> Scores:

@@ -10,8 +10,9 @@ from numpy.random import Generator
 from dejavox.audio import RATE, Samples
 from dejavox.errors import DejavoxError, Rejected
 from dejavox.lab.corpus import Clip, Half, distinct
-from dejavox.oneshot.models import Embeddings, SpeakerModel, centroid
+from dejavox.oneshot.models import Embeddings, centroid
 from dejavox.oneshot.rules import Task
+from dejavox.oneshot.scoring import Embed
 
 GALLERY = 5
 """The speakers that identification chooses among."""
@@ -126,8 +127,8 @@ class Population:
             for piece in pieces
         ]
 
-    def enrol(self, model: SpeakerModel) -> dict[str, Embeddings]:
-        rows = dict(zip(self._pieces, model.embed([p.samples for p in self._pieces]), strict=True))
+    def enrol(self, embed: Embed) -> dict[str, Embeddings]:
+        rows = dict(zip(self._pieces, embed([p.samples for p in self._pieces]), strict=True))
         return {
             piece.name: centroid(np.stack([rows[source] for source in sources]))
             for piece, sources in self._sources.items()
