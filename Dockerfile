@@ -1,4 +1,10 @@
-FROM python:3.11-slim AS build
+# Any Debian image with `python` 3.11 or later will do.
+ARG BASE=python:3.11-slim
+ARG TARGETARCH
+
+FROM $BASE AS build
+# Add `models` for an ONNX speaker model.
+ARG EXTRAS=avro,aws,protobuf
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY src src
@@ -6,17 +12,25 @@ COPY schemas schemas
 COPY streams streams
 COPY agents agents
 RUN python -m venv /opt/dejavox \
-    && /opt/dejavox/bin/pip install --no-cache-dir --constraint constraints.txt .
+    && /opt/dejavox/bin/pip install --no-cache-dir --constraint constraints.txt ".[$EXTRAS]"
 
-FROM python:3.11-slim
+# Numba keeps code only for the very CPU that it compiled on, unless it is given a family of them.
+FROM $BASE AS for-amd64
+ENV NUMBA_CPU_NAME=x86-64-v3
+FROM $BASE AS for-arm64
+ENV NUMBA_CPU_NAME=generic
+
+FROM for-$TARGETARCH
 COPY --from=build /opt/dejavox /opt/dejavox
 RUN useradd --uid 10001 --create-home dejavox \
     && install --directory --owner dejavox --mode 700 /var/lib/dejavox
 ENV PATH=/opt/dejavox/bin:$PATH \
+    NUMBA_CPU_FEATURES="" \
     NUMBA_CACHE_DIR=/home/dejavox/numba \
     DEJAVOX_STATE=/var/lib/dejavox
 USER 10001
 # Fills the compile cache, and fails the build if detection does not work.
-RUN dejavox demo
+RUN dejavox demo \
+    && python -c "import dejavox.rules as r, dejavox.stages.cluster.stage as s; s.warm_up(r.Rules())"
 ENTRYPOINT ["dejavox"]
 CMD ["run"]

@@ -9,6 +9,7 @@ from faust.types import StreamT
 from dejavox.ingest import chunks
 from dejavox.runtime.decoder_process import DecoderProcess
 from dejavox.runtime.topology import Stream, after_fingerprint
+from dejavox.runtime.wire import fitted
 from dejavox_agents.decoding import decode
 from dejavox_schemas.internal import Tick
 from dejavox_streams import metrics
@@ -20,7 +21,8 @@ log = logging.getLogger("dejavox")
 _SLICE_RECORDS = 32
 
 
-def attach(worker: Worker, decoder: DecoderProcess) -> None:
+def attach(worker: Worker, decoder: DecoderProcess, message_bytes: float) -> None:
+    """`message_bytes` is the largest record that the private topics take."""
     since_tick: Counter[str] = Counter()
     chunk_watch, decoding = chunks.ChunkWatch(), asyncio.Lock()
 
@@ -29,7 +31,8 @@ def attach(worker: Worker, decoder: DecoderProcess) -> None:
             while await waiting.has_work():
                 with waiting.take(_SLICE_RECORDS) as work:
                     async with decoding:
-                        fingerprints = await decode(work, decoder)
+                        decoded = await decode(work, decoder)
+                    fingerprints = [fitted(each, message_bytes) for each in decoded]
                     metrics.RECORDS.labels("tombstone").inc(work.done - len(fingerprints))
                     for each in fingerprints:
                         metrics.count_record(each)

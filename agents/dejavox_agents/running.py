@@ -14,7 +14,7 @@ from dejavox.stages import hashing
 from dejavox.stages.cluster.stage import warm_up
 from dejavox.state.deployment import History
 from dejavox_agents import campaign, cluster, dismissals, fingerprint, oneshot
-from dejavox_streams import metrics, provision, shared_settings, startup
+from dejavox_streams import facts, metrics, provision, shared_settings, startup
 from dejavox_streams.exits import exit_or_restart, exit_within
 from dejavox_streams.health import Health
 from dejavox_streams.tables import Tables
@@ -66,6 +66,9 @@ async def _run_probing(
             "Profile %s, window %s, state in %s.", settings.profile, settings.window, folder.path
         )
         unusable = await provision.unusable_topics(settings)
+        found = await facts.survey(settings, history.facts)
+        found.log()
+        renewing = asyncio.create_task(facts.keep_alive(settings, found))
         await asyncio.to_thread(warm_up, settings.rules)
         await asyncio.to_thread(decoder.wait_until_ready)
         worker = Worker(settings.name, settings, history, health, unusable)
@@ -73,12 +76,13 @@ async def _run_probing(
             Tables(stream, folder.private(name), history, settings.rules, allow_list)
             for stream, name in ((Stream.POSTINGS, "buckets"), (Stream.MATCHES, "campaigns"))
         )
-        fingerprint.attach(worker, decoder)
+        fingerprint.attach(worker, decoder, found.message_bytes)
         cluster.attach(worker, buckets)
         campaign.attach(worker, campaigns, allow_list)
         if worker.topics.dismissals not in unusable:
             dismissals.attach(worker)
         await worker.run(stop)
+        renewing.cancel()
 
 
 async def _run_one_shot(

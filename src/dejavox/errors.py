@@ -8,6 +8,12 @@ class DejavoxError(Exception):
     """A command cannot go on. The message says why, and what to do about it."""
 
 
+class Outage(DejavoxError):
+    """A service that reading needs is away. That says nothing of the record, which must wait."""
+
+    retriable = True
+
+
 class Rejected(ValueError):
     """One query is unreadable or over a limit. The message names the cause and quotes no audio."""
 

@@ -17,6 +17,9 @@ MAX_FILES = 1_000
 # An id may be a file's path. The other text fields are repeated in every stored row.
 MAX_ID_CHARS = 1_024
 MAX_FIELD_CHARS = 256
+# For audio that a record points to: how long after the record it may appear, and one read of it.
+MAX_LATE_SECONDS = 5
+MAX_FETCH_SECONDS = 6
 # CPU time for one query. The longest query that is allowed takes under two seconds.
 MAX_CPU_SECONDS = 20
 # By the clock on the wall, for a decoder that is stopped or blocked, and so uses no CPU.

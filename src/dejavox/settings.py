@@ -16,6 +16,13 @@ from dejavox_schemas.public import Query
 _UNITS_MS = {"s": 1_000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) *(s|m|h|d|sec|min|(?:second|minute|hour|day)s?)?")
 _TOPIC = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$"
+_AUDIO_PREFIX = re.compile(r"(?i:s3)://[\w.-]+(/[^*]*)?|(?i:file://)?/[^*]*")
+_PRIVATE_URL = re.compile(r"https://.|http://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?(/|$)", re.I)
+_ALIASES = {
+    "encoding": {"l16": "pcm_s16be"},
+    "envelope": {"json-schema": "json"},
+    "sasl": {"oauthbearer": "oauth", "aws_msk_iam": "aws-msk-iam"},
+}
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 
 Scalar = str | int | float | bool
@@ -69,7 +76,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     # Records.
     envelope: Annotated[
-        Literal["json", "raw", "cloudevents", "avro"], _about("How a query is wrapped")
+        Literal["json", "raw", "cloudevents", "avro", "protobuf"], _about("How a query is wrapped")
     ] = "json"
     fields: Annotated[dict[str, str], _about("Where each query field is")] = field(
         default_factory=dict
@@ -91,10 +98,22 @@ class Settings(Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1)] | None,
         _about("The channel that the verifier hears, from 1; else each is checked"),
     ] = None
-    registry: Annotated[str | None, _about("The schema registry's URL, for Avro")] = None
+    registry: Annotated[str | None, _about("The schema registry's URL, for Avro or Protobuf")] = (
+        None
+    )
     registry_user: Annotated[str | None, _about("For the registry")] = None
     registry_password: Annotated[str | None, _about("For the registry", secret=True)] = None
     registry_ca: Annotated[str | None, _about("A PEM file that the registry is checked by")] = None
+    descriptor: Annotated[
+        str | None, _about("For Protobuf with no registry: a file from `protoc -o`")
+    ] = None
+    message: Annotated[str | None, _about("The full name of the message in that file")] = None
+    audio_prefixes: Annotated[
+        list[str], _about("Where `audio` may point: s3://BUCKET/PREFIX/ or /FOLDER/")
+    ] = field(default_factory=list)
+    s3_endpoint: Annotated[str | None, _about("The URL of a store other than Amazon S3")] = None
+    s3_ca: Annotated[str | None, _about("A PEM file that the store is checked by")] = None
+    aws_region: Annotated[str | None, _about("Of the buckets, and of Amazon MSK")] = None
 
     # Kafka.
     broker: Annotated[str, _about("HOST:PORT, or several with commas")] = "localhost:9092"
@@ -125,10 +144,19 @@ class Settings(Struct, frozen=True, kw_only=True):
     tls_key: Annotated[str | None, _about("That certificate's key file")] = None
     tls_key_password: Annotated[str | None, _about("For that key", secret=True)] = None
     sasl: Annotated[
-        Literal["plain", "scram-sha-256", "scram-sha-512"] | None, _about("The SASL mechanism")
+        Literal["plain", "scram-sha-256", "scram-sha-512", "oauth", "aws-msk-iam"] | None,
+        _about("The SASL mechanism"),
     ] = None
-    sasl_user: Annotated[str | None, _about("For SASL")] = None
-    sasl_password: Annotated[str | None, _about("For SASL", secret=True)] = None
+    sasl_user: Annotated[str | None, _about("For SASL; with OAuth, the client's id")] = None
+    sasl_password: Annotated[
+        str | None, _about("For SASL; with OAuth, the client's secret", secret=True)
+    ] = None
+    oauth_url: Annotated[str | None, _about("The OAuth server's token endpoint")] = None
+    oauth_scope: Annotated[str | None, _about("The scope to ask it for")] = None
+    oauth_ca: Annotated[str | None, _about("A PEM file that it is checked by")] = None
+    oauth_extensions: Annotated[dict[str, str], _about("Sent to the broker beside the token")] = (
+        field(default_factory=dict)
+    )
 
     # The HTTP server.
     serve_token: Annotated[
@@ -186,12 +214,37 @@ class Settings(Struct, frozen=True, kw_only=True):
             raise ValueError("enrol, and the distortion role, need a model")
         if self.envelope == "avro" and not self.registry:
             raise ValueError("the avro envelope needs a registry")
-        if self.sasl and not (self.sasl_user and self.sasl_password):
-            raise ValueError("sasl needs sasl_user and sasl_password")
+        if self.envelope == "protobuf" and not (self.registry or self.descriptor):
+            raise ValueError("the protobuf envelope needs a registry or a descriptor")
+        if (self.descriptor or self.message) and not (
+            self.descriptor and self.envelope == "protobuf"
+        ):
+            raise ValueError("message needs a descriptor, and that needs the protobuf envelope")
+        for prefix in self.audio_prefixes:
+            if not _AUDIO_PREFIX.fullmatch(prefix):
+                raise ValueError(
+                    f"{prefix!r} in audio_prefixes must be s3://BUCKET/PREFIX/ or /FOLDER/"
+                )
         if self.serve_key and not self.serve_cert:
             raise ValueError("serve_key needs serve_cert")
+        self._check_sasl()
+
+    def _check_sasl(self) -> None:
+        if self.sasl == "aws-msk-iam":
+            if not self.aws_region:
+                raise ValueError("aws-msk-iam needs aws_region")
+        elif self.sasl and not (self.sasl_user and self.sasl_password):
+            raise ValueError("sasl needs sasl_user and sasl_password")
         if self.sasl_user and not self.sasl:
             raise ValueError("sasl_user needs sasl, the mechanism")
+        if (self.sasl == "oauth") != bool(self.oauth_url):
+            raise ValueError('oauth_url and sasl = "oauth" go together')
+        if self.oauth_url and not _PRIVATE_URL.match(self.oauth_url):
+            raise ValueError("oauth_url must begin https://, since the client's secret goes to it")
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.sasl in ("oauth", "aws-msk-iam")
 
     def __repr__(self) -> str:
         """Without the secrets."""
@@ -238,9 +291,12 @@ def _tidy(name: str, value: object) -> object:
         return _switch(value)
     if isinstance(value, dict) and name == "decisions":
         return {word: _switch(accepted) for word, accepted in value.items()}
-    if isinstance(value, str) and name == "encoding" and value.strip().lower() == "l16":
-        return "pcm_s16be"
-    return value.strip().lower() if isinstance(value, str) and name in CHOICES else value
+    if isinstance(value, str) and name == "audio_prefixes":
+        return [prefix.strip() for prefix in value.split(",") if prefix.strip()]
+    if isinstance(value, str) and name in CHOICES:
+        word = value.strip().lower()
+        return _ALIASES.get(name, {}).get(word, word)
+    return value
 
 
 def _switch(value: object) -> object:

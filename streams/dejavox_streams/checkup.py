@@ -1,5 +1,6 @@
 """Looks at the cluster as a worker would find it, and changes nothing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from aiokafka import ConsumerRecord
@@ -13,6 +14,7 @@ from dejavox_streams.topics import Topics
 @dataclass(frozen=True)
 class TopicReport:
     problems: list[str]
+    notes: Sequence[str] = ()
     self_mending: bool = False
     """The only problems are missing topics, and a worker would be allowed to create them."""
     is_denied: bool = False
@@ -25,13 +27,17 @@ async def check_topics(settings: Settings) -> TopicReport:
         if lacking := await rights.lacking(admin, topics.plan(1, 1), groups):
             return TopicReport([f"This user lacks {right}." for right in lacking], is_denied=True)
         found = await provision.survey(admin, settings, await facts.read(settings))
-        if not found.missing or found.wrong_partitions or found.wrong_config:
-            return TopicReport(found.problems)
+        faults, risks, notes = found.judgement
+        missing = [f"The topic {topic.name} does not exist." for topic in found.missing]
+        problems = missing + found.wrong_partitions + faults + risks
+        if problems != missing or not missing:
+            return TopicReport(problems, notes)
         try:
-            await provision.ask_to_create(admin, found.missing, settings, dry_run=True)
-        except DejavoxError:
-            return TopicReport(found.problems)
-        return TopicReport(found.problems, self_mending=True)
+            _, reasons = await provision.propose(admin, found.missing, settings)
+        except DejavoxError as error:
+            return TopicReport(problems, [*notes, str(error)])
+        refused = [f"The cluster refuses a topic setting: {reason}" for reason in reasons]
+        return TopicReport(problems, notes + refused, self_mending=True)
 
 
 async def latest_queries(settings: Settings, count: int) -> list[ConsumerRecord]:

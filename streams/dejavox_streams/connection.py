@@ -15,7 +15,9 @@ from typing_extensions import override
 from dejavox import limits
 from dejavox.errors import DejavoxError
 from dejavox.settings import Settings
-from dejavox_streams.faust_patches import control_batches  # noqa: F401
+from dejavox.tls import trusting
+from dejavox_streams.faust_patches import control_batches, refused_tokens  # noqa: F401
+from dejavox_streams.tokens import TokenRefused, Tokens, TokenUnavailable
 
 REQUEST_TIMEOUT_S = 30
 _ADDRESS = re.compile(r"(\[[^]]+\]|[^:/@\s]+)(:[0-9]{1,5})?")
@@ -39,7 +41,10 @@ def client_options(settings: Settings) -> dict[str, Any]:
     }
     if tls:
         options["ssl_context"] = _ssl_context(settings)
-    if settings.sasl:
+    if settings.has_tokens:
+        options["sasl_mechanism"] = "OAUTHBEARER"
+        options["sasl_oauth_token_provider"] = Tokens(settings)
+    elif settings.sasl:
         options["sasl_mechanism"] = settings.sasl.upper()
         options["sasl_plain_username"] = settings.sasl_user
         options["sasl_plain_password"] = settings.sasl_password
@@ -133,7 +138,7 @@ def _brokers(settings: Settings) -> list[str]:
 
 def _ssl_context(settings: Settings) -> ssl.SSLContext:
     try:
-        context = ssl.create_default_context(cafile=settings.tls_ca)
+        context = trusting(settings.tls_ca)
         if settings.tls_cert:
             password = settings.tls_key_password or ""  # With none, OpenSSL would prompt.
             context.load_cert_chain(settings.tls_cert, settings.tls_key, password)
@@ -173,12 +178,14 @@ async def _started(client: Any, stop: Any, settings: Settings) -> AsyncIterator[
 
 def _failure(cause: BaseException, settings: Settings) -> DejavoxError:
     where = f"Kafka at {settings.broker}"
+    if isinstance(cause, TokenRefused | TokenUnavailable):
+        kind = Unreachable if isinstance(cause, TokenUnavailable) else DejavoxError
+        return kind(f"Cannot sign in to {where}. {cause.args[0]}")
     if isinstance(cause, ssl.SSLError):
         return DejavoxError(f"TLS with {where} failed; check tls_ca and tls_cert. {explain(cause)}")
     if "Sasl" in type(cause).__name__ or "Authentication" in type(cause).__name__:
-        return DejavoxError(
-            f"{where} refused the SASL mechanism, user or password. {explain(cause)}"
-        )
+        given = "or the token" if settings.has_tokens else "user or password"
+        return DejavoxError(f"{where} refused the SASL mechanism, {given}. {explain(cause)}")
     if "AuthorizationFailed" in type(cause).__name__:
         return DejavoxError(
             f"{where} denied this user a right; `dejavox topics` prints the ACLs. {explain(cause)}"

@@ -6,6 +6,7 @@ change of shared settings, then adds a record with the same history.
 
 import asyncio
 import logging
+import math
 
 from aiokafka import TopicPartition
 from msgspec.structs import replace
@@ -16,12 +17,15 @@ from dejavox.settings import Settings
 from dejavox.state.deployment import Deployment, History
 from dejavox_schemas.internal import FORMAT
 from dejavox_streams import connection, provision, shared_settings
+from dejavox_streams.topic_policy import retention_ms
 from dejavox_streams.topics import Topics
 
 log = logging.getLogger("dejavox")
 
 # A worker that was killed stays in the group for up to 8 s.
 _LEAVING_S = 10
+# In each period of retention, so that a few may fail.
+_RENEWALS = 8
 
 
 class OldWorkersRunning(DejavoxError):
@@ -33,8 +37,8 @@ async def join(settings: Settings) -> History:
     offers = await _read_offers(settings)
     if not offers:
         Deployment.new(settings)  # This refuses a short secret before any topic is made.
-        plan, topics = await provision.create_topics(settings, None), Topics(settings)
-        sizes = {topic.name: topic.partitions for topic in plan}
+        found, topics = await provision.create_topics(settings, None), Topics(settings)
+        sizes = {topic.name: topic.partitions for topic in found.plan}
         facts = Deployment.new(settings, sizes[topics.postings], sizes[topics.matches])
         await _write(settings, replace(facts, shared=shared_settings.of(settings)))
         offers = await _read_offers(settings)
@@ -66,10 +70,26 @@ async def unlock(settings: Settings) -> History:
     return _unlock(offers, settings)
 
 
+async def survey(settings: Settings, facts: Deployment) -> provision.Survey:
+    async with connection.admin(settings) as admin:
+        return await provision.survey(admin, _with_window(settings, facts), facts)
+
+
+async def keep_alive(settings: Settings, found: provision.Survey) -> None:
+    """Where the cluster keeps no record for ever, write the facts again long before they go."""
+    kept_ms = retention_ms({"retention.ms": "-1"} | found.actual[Topics(settings).deployment])
+    while kept_ms < math.inf:
+        try:
+            await _write(settings, (await unlock(settings)).facts)
+        except DejavoxError as error:
+            log.warning("The deployment's facts were not written again. %s", error)
+        await asyncio.sleep(kept_ms / 1000 / _RENEWALS)
+
+
 async def change(settings: Settings) -> list[str]:
     """Record these shared settings, and set retention by this window. Returns what changed."""
     facts = await read(settings)
-    await provision.create_topics(settings, facts, may_shorten=True)
+    (await provision.create_topics(settings, facts, may_shorten=True)).log()
     if facts is None or facts.format < FORMAT:
         return []
     shared = shared_settings.of(settings)

@@ -2,18 +2,28 @@
 
 import asyncio
 import logging
-import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
-from aiokafka.errors import TopicAlreadyExistsError, for_code
+from aiokafka.errors import (
+    IncompatibleBrokerVersion,
+    InvalidConfigurationError,
+    InvalidRequestError,
+    PolicyViolationError,
+    TopicAlreadyExistsError,
+    TopicAuthorizationFailedError,
+    for_code,
+)
 
 from dejavox.errors import DejavoxError
 from dejavox.settings import Settings
 from dejavox.state.deployment import Deployment
-from dejavox_streams import connection, rights
+from dejavox_streams import connection, rights, topic_policy
+from dejavox_streams.topic_policy import Config, Judgement, retention_ms
 from dejavox_streams.topics import DEFAULT_PARTITIONS, Topic, Topics
 
 log = logging.getLogger("dejavox")
@@ -21,26 +31,45 @@ log = logging.getLogger("dejavox")
 START_AFRESH = "give this deployment a new --name, and a new --state folder"
 
 _SET_ON_THE_TOPIC = 1
+_POLICY_ERRORS = (PolicyViolationError, InvalidConfigurationError, InvalidRequestError)
 
 
 @dataclass(frozen=True)
 class Survey:
-    """How the cluster's topics differ from the plan."""
+    """The cluster's topics, beside the plan."""
 
     plan: list[Topic]
     missing: list[Topic]
     wrong_partitions: list[str]
-    wrong_config: dict[str, dict[str, str]]
-    """For each topic, what its whole configuration should become."""
-    kept_longer: list[str]
-    """Those of them whose retention would become shorter."""
-    problems: list[str]
+    actual: dict[str, Config]
+    """The whole configuration of each private topic that exists."""
+    own: dict[str, Config]
+    """The part of that which is set on the topic itself."""
+
+    @property
+    def judgement(self) -> Judgement:
+        each = [topic_policy.judge(t, self.actual[t.name]) for t in self.existing]
+        return Judgement(*([line for one in each for line in one[part]] for part in range(3)))
+
+    def log(self) -> None:
+        """Say how long data really stays, wherever that is not as planned."""
+        for line in (*self.judgement.risks, *self.judgement.notes):
+            log.warning("%s", line)
+
+    @property
+    def message_bytes(self) -> float:
+        """The largest record that every private topic takes."""
+        return min(float(c.get("max.message.bytes", "inf")) for c in self.actual.values())
+
+    @property
+    def existing(self) -> list[Topic]:
+        return [topic for topic in self.plan if topic.name in self.actual]
 
 
 async def create_topics(
     settings: Settings, known: Deployment | None, *, may_shorten: bool = False
-) -> list[Topic]:
-    """Create what is missing, and bring retention into line with the window.
+) -> Survey:
+    """Create what is missing, and bring retention as near to the window as the cluster allows.
 
     Shortening it would delete history, so once there is any, that takes `may_shorten`.
     """
@@ -56,25 +85,40 @@ async def create_topics(
                 f"{' '.join(found.wrong_partitions)} Stored keys would be looked for in the wrong "
                 f"partitions. To begin a fresh history, {START_AFRESH}."
             )
-        to_alter = found.wrong_config
-        if known and found.kept_longer and not may_shorten:
-            advice = (
-                f"The private topics keep records for longer than a window of {settings.window} "
-                f"needs. If that is the right window, `dejavox topics change` shortens that."
+        reasons, is_denied = [], False
+        for topic in found.existing:
+            actual = found.actual[topic.name]
+            wanted = {
+                k: value for k, value in topic.config.items() if actual.get(k, value) != value
+            }
+            is_longer = retention_ms(topic.config | actual) > retention_ms(topic.config)
+            if known and is_longer and not may_shorten:
+                if "window" not in known.shared:  # The topics are the only record of format 1's.
+                    raise DejavoxError(
+                        f"The private topics keep records for longer than a window of "
+                        f"{settings.window} needs. If that is the right window, `dejavox topics "
+                        f"change` shortens that. Otherwise, give the one that they were made for."
+                    )
+                del wanted["retention.ms"]
+            try:
+                # A request replaces all that is set on the topic, so the rest is sent back too.
+                alter = partial(_alter, admin, topic.name)
+                settled = await topic_policy.settle(wanted, found.own[topic.name], alter)
+            except TopicAuthorizationFailedError:
+                is_denied = True
+            else:
+                actual |= settled.config
+                reasons += settled.reasons
+        faults, risks, _ = found.judgement
+        if is_denied and (faults or risks or may_shorten):
+            raise DejavoxError(
+                f"{' '.join(faults + risks)} This user may not change the private topics: have an "
+                f"administrator run `dejavox topics change` with the same settings.".strip()
             )
-            if "window" not in known.shared:  # The topics are the only record of format 1's.
-                raise DejavoxError(f"{advice} Otherwise, give the window that they were made for.")
-            log.warning(advice)
-            to_alter = {name: c for name, c in to_alter.items() if name not in found.kept_longer}
-        if to_alter:
-            resources = [ConfigResource(ConfigResourceType.TOPIC, *t) for t in to_alter.items()]
-            answers = await admin.alter_configs(resources)
-            if any(code for answer in answers for code, *_ in answer.resources):
-                raise DejavoxError(
-                    f"{' '.join(found.problems)} This user may not change that: have an "
-                    f"administrator run `dejavox topics change` with the same settings."
-                )
-        return found.plan
+        _log_refusals(reasons)
+        if faults:
+            raise DejavoxError(" ".join([*faults, *dict.fromkeys(reasons)]))
+        return found
 
 
 async def unusable_topics(settings: Settings) -> list[str]:
@@ -130,29 +174,15 @@ async def survey(
         for expected in {topic.partitions, stored.get(name, topic.partitions)}
         if counts[name] != expected
     ]
-    problems = [f"The topic {topic.name} does not exist." for topic in missing] + wrong_partitions
-    wrong_config, kept_longer = {}, []
+    actual, own = {}, {}
     resources = [ConfigResource(ConfigResourceType.TOPIC, name) for name in private]
     for answer in await admin.describe_configs(resources):
         for code, _, _, name, entries in answer.resources:
             if code:
                 raise for_code(code)(f"{name} (DescribeConfigs)")
-            actual, wanted = {key: value for key, value, *_ in entries}, private[name].config
-            if differing := [key for key in wanted if actual.get(key) != wanted[key]]:
-                # The request replaces all that is set on the topic, so the rest is sent back too.
-                kept = {e[0]: e[1] for e in entries if e[3] == _SET_ON_THE_TOPIC}
-                wrong_config[name] = kept | wanted
-                if _retention_ms(actual) > _retention_ms(wanted):
-                    kept_longer.append(name)
-                problems += [
-                    f"The topic {name} has {key}={actual.get(key)}, and must have {wanted[key]}."
-                    for key in differing
-                ]
-    return Survey(plan, missing, wrong_partitions, wrong_config, kept_longer, problems)
-
-
-def _retention_ms(config: dict[str, str]) -> float:
-    return math.inf if config["retention.ms"] == "-1" else int(config["retention.ms"])
+            actual[name] = {key: value for key, value, *_ in entries if value is not None}
+            own[name] = {e[0]: e[1] for e in entries if e[3] == _SET_ON_THE_TOPIC}
+    return Survey(plan, missing, wrong_partitions, actual, own)
 
 
 def durability(settings: Settings, brokers: int) -> tuple[int, dict[str, str]]:
@@ -161,30 +191,78 @@ def durability(settings: Settings, brokers: int) -> tuple[int, dict[str, str]]:
     return replication, {"min.insync.replicas": str(2 if replication >= 3 else 1)}
 
 
-async def ask_to_create(
-    admin: AIOKafkaAdminClient, topics: list[Topic], settings: Settings, *, dry_run: bool = False
-) -> None:
-    replication, config = durability(settings, len((await admin.describe_cluster())["brokers"]))
-    answer = await admin.create_topics(
-        [
-            NewTopic(t.name, t.partitions, replication, topic_configs=config | t.config)
-            for t in topics
-        ],
-        validate_only=dry_run,
-    )
+async def propose(
+    admin: AIOKafkaAdminClient, topics: list[Topic], settings: Settings
+) -> tuple[list[NewTopic], list[str]]:
+    """The topics as the cluster would take them, and its reasons for what it would not take."""
+    replication, durable = durability(settings, len((await admin.describe_cluster())["brokers"]))
+    proposed, reasons = [], list[str]()
+    for topic in topics:
+        shaped = partial(NewTopic, topic.name, topic.partitions, replication)
+
+        async def attempt(config: Config, shaped: Callable[..., NewTopic] = shaped) -> str | None:
+            return await _ask_to_create(admin, [shaped(topic_configs=config)], dry_run=True)
+
+        wanted = topic.config | durable
+        if reason := await attempt(wanted):
+            # A policy may insist on a retention, and refuse a topic that leaves it to the default.
+            periods = topic_policy.choices("retention.ms", wanted.get("retention.ms", "-1"))
+            for base in ({}, *({"retention.ms": period} for period in periods)):
+                if await attempt(base) is None:
+                    break
+            else:
+                raise _not_created(topic.name, reason)
+            wanted, refused = await topic_policy.settle(wanted, base, attempt)
+            reasons += refused
+        proposed.append(shaped(topic_configs=wanted))
+    return proposed, list(dict.fromkeys(reasons))
+
+
+async def _ask_to_create(
+    admin: AIOKafkaAdminClient, topics: list[NewTopic], *, dry_run: bool = False
+) -> str | None:
+    """Returns the broker's reason, if a policy refuses."""
+    answer = await admin.create_topics(topics, validate_only=dry_run)
     for name, code, message in answer.topic_errors:
         if code and for_code(code) is not TopicAlreadyExistsError:
             if for_code(code).retriable:
                 raise for_code(code)(message)
-            raise DejavoxError(
-                f"The topic {name} does not exist, or this user may not see it, and it could not "
-                f"be created ({message}). `dejavox topics` shows what an administrator must set up."
-            )
+            if dry_run and for_code(code) in _POLICY_ERRORS:
+                return str(message or for_code(code).__name__)
+            raise _not_created(name, message)
+    return None
+
+
+async def _alter(admin: AIOKafkaAdminClient, name: str, config: Config) -> str | None:
+    try:
+        (answer,) = await admin.alter_configs(
+            [ConfigResource(ConfigResourceType.TOPIC, name, config)]
+        )
+    except IncompatibleBrokerVersion:
+        return "This cluster takes no request to alter a topic."
+    ((code, message, *_),) = answer.resources
+    if code and (for_code(code).retriable or for_code(code) is TopicAuthorizationFailedError):
+        raise for_code(code)(message)
+    return str(message or for_code(code).__name__) if code else None
+
+
+def _not_created(name: str, reason: str) -> DejavoxError:
+    return DejavoxError(
+        f"The topic {name} does not exist, or this user may not see it, and it could not be "
+        f"created ({reason}). `dejavox topics` shows what an administrator must set up."
+    )
+
+
+def _log_refusals(reasons: list[str]) -> None:
+    for reason in dict.fromkeys(reasons):
+        log.warning("The cluster refuses a topic setting: %s", reason)
 
 
 async def _create(admin: AIOKafkaAdminClient, topics: list[Topic], settings: Settings) -> None:
     if topics:
-        await ask_to_create(admin, topics, settings)
+        proposed, reasons = await propose(admin, topics, settings)
+        _log_refusals(reasons)
+        await _ask_to_create(admin, proposed)
     for _ in range(100):
         if {topic.name for topic in topics} <= (await connection.partition_counts(admin)).keys():
             return

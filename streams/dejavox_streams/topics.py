@@ -20,7 +20,7 @@ class Topic:
     partitions: int
     config: dict[str, str]
     private: bool = False
-    """A private topic must have these partitions and this configuration. Others may be tuned."""
+    """A private topic must have these partitions, and is kept near this configuration."""
     needed_for: str = ""
     """If a worker can run without the topic, the command that then does not work."""
 

@@ -263,10 +263,12 @@ def test_doctor_and_topics_lead_a_sasl_plain_user_to_a_working_cluster(cluster, 
     assert (status, "2 were read" in said) == (0, True)
 
     status, said = cli("topics", "check", "--config", config, "--window", "1h")
-    assert (status, "has retention.ms=90000000, and must have 3750000" in said) == (1, True)
-    assert cli("topics", "create", "--config", config, "--window", "1h")[0] == 2
-    assert cli("topics", "create", *as_admin, "--window", "1h")[0] == 0
-    check = ["topics", "check", "--config", config, "--window", "1h"]
+    assert (status, "for up to 26h, and not 65m" in said) == (0, True)
+    status, said = cli("topics", "check", "--config", config, "--window", "48h")
+    assert (status, "keeps records for 25h, and the window needs 50h" in said) == (1, True)
+    assert cli("topics", "create", "--config", config, "--window", "48h")[0] == 2
+    assert cli("topics", "create", *as_admin, "--window", "48h")[0] == 0
+    check = ["topics", "check", "--config", config, "--window", "48h"]
     wait_for(lambda: cli(*check)[0] == 0, "the new retention")
 
 

@@ -35,8 +35,11 @@ def free_port():
 class Broker:
     replication = 1
 
-    def __init__(self, folder, properties=None, format_options=(), controller=None):
-        """`properties` override the defaults, and may hold `{port}` and `{controller}`."""
+    def __init__(self, folder, properties=None, format_options=(), controller=None, java=()):
+        """`properties` override the defaults, and may hold `{port}` and `{controller}`.
+
+        `java` has more options for Java. Classes that are in `folder` can be loaded.
+        """
         self.folder, self._process = folder, None
         port, controller = free_port(), controller or free_port()
         self.address = f"127.0.0.1:{port}"
@@ -45,8 +48,9 @@ class Broker:
             "-XX:TieredStopAtLevel=1",
             "-XX:+UseSerialGC",
             "-Xmx768m",
+            *java,
             "-cp",
-            jars(),
+            f"{jars()}:{folder}",
         ]
         settings = {
             "process.roles": "broker,controller",

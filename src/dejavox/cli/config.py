@@ -12,16 +12,16 @@ from dejavox.ingest.fields import FIELDS
 from dejavox.settings import ABOUT, CHOICES, SECRETS, Results, Settings, check_name
 
 DETECTION = ("profile", "window", "secret", "match_score", "close_score", "paper_distance")
-RECORDS = ("envelope", "encoding", "sample_rate", "channels", "channel")
+RECORDS = ("envelope", "encoding", "sample_rate", "channels", "channel", "audio_prefixes")
 KAFKA = ("broker", "name", "topic")
 SIZES = ("partitions", "campaign_partitions", "replication")
 ALERTS = ("format", "pseudonymise")
 
 _PREFIX = "DEJAVOX_"
 _NAMES = [*ABOUT, *(f"{name}_file" for name in SECRETS)]
-_TABLES = ("fields", "filter", "decisions", "results")
+_TABLES = ("fields", "filter", "decisions", "results", "oauth_extensions")
 _PATHS = (
-    *("state", "allow", "calibration", "enrol"),
+    *("state", "allow", "calibration", "enrol", "descriptor", "s3_ca", "oauth_ca"),
     *("registry_ca", "tls_ca", "tls_cert", "tls_key", "serve_cert", "serve_key"),
 )
 _ONNX = ("model", ".onnx")
@@ -47,7 +47,7 @@ def add_flags(parser: argparse.ArgumentParser, *names: str) -> None:
         else:
             shown = "|".join(CHOICES.get(name, ())) or None
             parser.add_argument(
-                flag, metavar=shown, help=about if default is None else f"{about} [{default}]"
+                flag, metavar=shown, help=about if default in (None, []) else f"{about} [{default}]"
             )
 
 

@@ -64,7 +64,8 @@ def diagnose(
     refused: list[tuple[Record, str]] = []
     results: list[Record] = []
     filtered: list[Record] = []
-    for record in records:
+    for at, record in enumerate(records):
+        reader.prefetch(records[at:])
         reading = reader.read_event(record)
         if reading is None or isinstance(reading, ResultReading):
             (filtered if reading is None else results).append(record)

@@ -81,7 +81,7 @@ def _files(inputs: Inputs, settings: Settings, sample: int) -> Iterator[Remark]:
     most = sample + SEARCHED
     for record in rest:
         records.append(record)
-        sample -= not (settings.results and isinstance(reader.read_event(record), ResultReading))
+        sample -= not (settings.results and isinstance(reader.peek(record), ResultReading))
         if not sample or len(records) >= most:
             break
     yield from _records(records, settings, rest)
@@ -96,6 +96,7 @@ def _topics(settings: Settings) -> Iterator[Remark]:
         yield "note", "`dejavox topics` prints the commands for an administrator."
     else:
         yield "ok", "Every topic and every right is as a worker needs it."
+    yield from (("note", note) for note in report.notes)
     known = None if report.is_denied else asyncio.run(facts.read(settings))
     if known:
         asyncio.run(facts.unlock(settings))

@@ -108,7 +108,7 @@ def _search(tenants: Mapping[str, str], candidates: Iterable[Record], reader: Re
     search = _Search()
     for record in candidates:
         search.records += 1
-        event = reader.read_event(record)
+        event = reader.peek(record)
         if isinstance(event, Reading) and event.refusal != NO_AUDIO:
             continue
         if isinstance(event, ResultReading):

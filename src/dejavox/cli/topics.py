@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from dejavox.cli import config
-from dejavox.cli.terminal import say
+from dejavox.cli.terminal import printable, say
 from dejavox.settings import Settings
 from dejavox_streams import checkup, facts, provision
 from dejavox_streams.topics import DEFAULT_PARTITIONS, Topic, Topics
@@ -32,26 +32,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     settings = config.load(options)
     if options.action == "create":
-        plan = asyncio.run(_create(settings))
-        say(f"All {len(plan)} topics exist. `dejavox topics print` has the commands for the ACLs.")
+        count = len(asyncio.run(_create(settings)).plan)
+        say(f"All {count} topics exist. `dejavox topics print` has the commands for the ACLs.")
     elif options.action == "change":
         for change in asyncio.run(facts.change(settings)) or ["no shared setting has changed"]:
             say(f"{change[0].upper()}{change[1:]}.")
-        say("Retention fits the window. Restart each worker with these settings.")
+        say("Restart each worker with these settings.")
     elif options.action == "check":
-        problems = asyncio.run(checkup.check_topics(settings)).problems
-        print("\n".join(problems) or "Every topic and every right is as a worker needs it.")
-        return 1 if problems else 0
+        report = asyncio.run(checkup.check_topics(settings))
+        lines = report.problems or ["Every topic and every right is as a worker needs it."]
+        print(*map(printable, [*lines, *report.notes]), sep="\n")
+        return 1 if report.problems else 0
     else:
         principal = options.principal or f"User:{settings.sasl_user or settings.name}"
         print("\n".join(_script(settings, principal, options.command_config)))
     return 0
 
 
-async def _create(settings: Settings) -> list[Topic]:
+async def _create(settings: Settings) -> provision.Survey:
     if known := await facts.read(settings):
         facts.require_agreement(settings, known, only="window")
-    return await provision.create_topics(settings, known)
+    found = await provision.create_topics(settings, known)
+    found.log()
+    return found
 
 
 def _script(settings: Settings, principal: str, command_config: str | None) -> Iterator[str]:

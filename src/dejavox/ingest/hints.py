@@ -11,7 +11,8 @@ from dejavox.errors import Rejected
 from dejavox.ingest import json_body
 from dejavox.ingest.fields import NO_AUDIO, from_base64
 from dejavox.ingest.paths import follow, steps_of
-from dejavox.ingest.records import Reader, Record, is_structured_event
+from dejavox.ingest.pointers import NOT_LISTED, is_pointer
+from dejavox.ingest.records import Reader, Record, is_structured_event, schema_header
 from dejavox.ingest.text import as_text
 from dejavox.settings import Settings
 from dejavox_schemas.public import Query
@@ -25,8 +26,10 @@ _REGISTRY_PREFIX = re.compile(rb"\0\0(?!\0\0\0)")
 
 def record_hint(record: Record, reason: str, reader: Reader, settings: Settings) -> str:
     envelope = None if record.is_audio_file else _envelope(record, reader)
+    if reason == NOT_LISTED:
+        return _prefix_hint(record, reader)
     if envelope == "avro" and settings.envelope in ("json", "cloudevents"):
-        return 'It may be Avro or Protobuf, of which only Avro is read. Try envelope = "avro".'
+        return 'It names a schema. Try envelope = "avro". If it is Protobuf, try "protobuf".'
     if envelope not in (None, "avro", settings.envelope):
         return f'Try envelope = "{envelope}".'
     if "headerless" in reason:
@@ -60,6 +63,13 @@ def filter_hint(records: Sequence[Record], reader: Reader, settings: Settings) -
     return " ".join(hints)
 
 
+def _prefix_hint(record: Record, reader: Reader) -> str:
+    pointer = as_text(reader.values(record)["audio"]).strip()
+    return (
+        f'If Dejavox may read there, try audio_prefixes = ["{pointer.rpartition("/")[0][:200]}/"].'
+    )
+
+
 def _envelope(record: Record, reader: Reader) -> str | None:
     marks = {"header.ce_specversion", "body.specversion", "ce.specversion"}
     if is_structured_event(record) or marks & _leaves_of(record, reader).keys():
@@ -69,10 +79,12 @@ def _envelope(record: Record, reader: Reader) -> str | None:
         return "raw"
     if json_body.salvage(record.value) is not None:
         return "json"
-    return "avro" if _REGISTRY_PREFIX.match(record.value) else None
+    return "avro" if _REGISTRY_PREFIX.match(record.value) or schema_header(record) else None
 
 
 def _may_be_audio(value: object) -> bool:
+    if isinstance(value, str) and is_pointer(value):
+        return True
     if not isinstance(value, str | bytes) or len(value) < _SHORTEST_AUDIO:
         return False
     with suppress(Rejected):

@@ -14,7 +14,7 @@ from dejavox import limits
 from dejavox.errors import Rejected
 
 _ONE_TO_A_LINE = "; a file must hold one whole record to a line, as `jq -c` writes them"
-_REGISTRY_PREFIX = re.compile(rb"\0....(?=\s*\{)", re.DOTALL)
+_REGISTRY_PREFIX = re.compile(rb"(\0.{4}|\x01.{16})(?=\s*\{)", re.DOTALL)
 _CUT_ESCAPE = re.compile(rb"\\+(u[0-9a-fA-F]{0,3})?\Z")
 _KEPT_AT_EACH_END = 2**20
 _KEPT_LEVELS = 64

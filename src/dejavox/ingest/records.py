@@ -1,10 +1,10 @@
 """A record in the user's own shape becomes a query, by the mapping in the settings."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -22,7 +22,9 @@ from dejavox.ingest.fields import (
     read_values,
 )
 from dejavox.ingest.paths import child, follow, obstacle, steps_of
+from dejavox.ingest.pointers import AT_ONCE, Pointers, Request
 from dejavox.ingest.text import as_text
+from dejavox.ingest.times import epoch_ms
 from dejavox.settings import RESULT_FIELDS, Filter, Results, Settings
 from dejavox_schemas.internal import Position
 
@@ -32,6 +34,8 @@ Parts = dict[str, Any]
 _Conditions = list[tuple[list[str], set[str]]]
 """Each is a path, and the values that it may have."""
 
+# A larger record is not parsed ahead of its turn, since it most likely holds its audio.
+_POINTING_BYTES = 16 * 2**10
 _NAMES_A_TENANT = re.compile(rb'"tenant\\?"', re.IGNORECASE)
 
 
@@ -47,6 +51,13 @@ class Record:
     is_audio_file: bool = False
     refusal: str | None = None
     """Why it could not be read at all."""
+
+
+class _Pointing(NamedTuple):
+    """A query whose audio has yet to be fetched."""
+
+    reading: Reading
+    request: Request
 
 
 class Reader:
@@ -66,18 +77,50 @@ class Reader:
         paths = [*self._paths.values(), *self._result_paths.values()]
         paths += [steps for steps, _ in self._filter + self._result_filter]
         self._key_is_json = any(steps[0] == "key" and steps[1:] for steps in paths)
+        self._pointers = Pointers(settings)
         if settings.envelope == "avro":
             from dejavox.ingest.avro import avro_parser
 
-            self._parse_avro = avro_parser(settings)
+            self._parse_binary = avro_parser(settings)
+        elif settings.envelope == "protobuf":
+            from dejavox.ingest.protobuf import protobuf_parser
+
+            self._parse_binary = protobuf_parser(settings)
 
     def read(self, record: Record) -> Reading | None:
-        """None for a record that is no query. A schema registry's outage is raised."""
+        """None for a record that is no query. Raises `Outage`, for a registry or a store."""
         reading = self.read_event(record)
         return reading if isinstance(reading, Reading) else None
 
     def read_event(self, record: Record) -> Reading | ResultReading | None:
         """A query, a late result, or None for a record that the filters leave out."""
+        event = self._event(record)
+        if not isinstance(event, _Pointing):
+            return event
+        try:
+            audio = self._pointers.read(event.request)
+        except Rejected as error:
+            return event.reading._replace(refusal=str(error))
+        query = msgspec.structs.replace(event.reading.query, audio=audio)
+        return event.reading._replace(query=query)
+
+    def peek(self, record: Record) -> Reading | ResultReading | None:
+        """The same, without fetching the audio that a query points to."""
+        event = self._event(record)
+        return event.reading if isinstance(event, _Pointing) else event
+
+    def prefetch(self, records: Sequence[Record]) -> None:
+        """Begin to fetch the audio of the records that are to be read next."""
+        if self._pointers.is_on:
+            small = (r for r in records[:AT_ONCE] if len(r.value) <= _POINTING_BYTES)
+            events = map(self._event, small)
+            self._pointers.prefetch([e.request for e in events if isinstance(e, _Pointing)])
+
+    def is_ready(self, record: Record) -> bool:
+        """Whether reading it would not wait for a fetch that has begun."""
+        return self._pointers.is_ready(record.position)
+
+    def _event(self, record: Record) -> "Reading | ResultReading | _Pointing | None":
         if record.is_audio_file:
             return self._query({"audio": record.value, "id": record.position.topic}, record.refusal)
         # Other kinds of event may not even parse, so the body is opened as late as it can be.
@@ -96,7 +139,15 @@ class Reader:
         values = self._values(record, parts)
         if any(_has_lost_digits(values[name]) for name in TEXT_FIELDS):
             values = self._values(record, self.parts(record, exact=True))
-        return self._query(values, record.refusal or refusal)
+        refusal = record.refusal or refusal
+        if refusal or not (pointer := self._pointers.as_pointer(values["audio"])):
+            return self._query(values, refusal)
+        reading = self._query(values | {"audio": b""}, None)
+        # A file's record is received when it is read, so only its own time shows that it is old.
+        made, sent_ms = reading.query.time, record.received_ms
+        if made is not None and record.position.partition is None:
+            sent_ms = min(sent_ms, epoch_ms(made))
+        return _Pointing(reading, Request(record.position, pointer, sent_ms))
 
     def parts(self, record: Record, *, exact: bool = False) -> Parts:
         """Everything that a path could name. There is no `body` if it cannot be read."""
@@ -175,8 +226,8 @@ class Reader:
                 parts["body"] = record.value
             elif self._envelope == "json":
                 parts["body"] = parse(record.value)
-            elif self._envelope == "avro":
-                parts["body"] = self._parse_avro(record.value)
+            elif self._envelope in ("avro", "protobuf"):
+                parts["body"] = self._parse_binary(record.value, schema_header(record))
             elif "ce" in parts:
                 parts["body"] = event_data(record.value, child(record.headers, "content-type"))
             else:
@@ -231,6 +282,11 @@ def _meets(parts: Parts, conditions: _Conditions) -> bool:
         for steps, wanted in conditions
         if steps[0] in parts or "body" in parts
     )
+
+
+def schema_header(record: Record) -> bytes:
+    """The schema's id where it travels in a header. That has the same bytes as the prefix."""
+    return child(record.headers, "__value_schema_id") or b""
 
 
 def is_structured_event(record: Record) -> bool:

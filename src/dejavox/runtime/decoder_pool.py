@@ -19,6 +19,8 @@ _BATCH_RECORDS, _BATCH_BYTES = 32, 2 * 2**20
 _MOST_CHILDREN = 8
 # A child takes a second to start, so another is added only after this much input.
 _BYTES_PER_CHILD = 16 * 2**20
+# A record that points to its audio is small, and as much work as one of about this size.
+_POINTED_BYTES = 128 * 2**10
 _BUSY_WAIT_S, _IDLE_WAIT_S = 0.002, 0.25
 # Loading a model takes seconds. With Resemblyzer, two children only draw level with one child on
 # two threads at about six batches each, so a child with a model needs twice that many in sight.
@@ -31,6 +33,7 @@ class DecoderPool:
     def __init__(self, settings: Settings, secret: bytes, jobs: int | None = None) -> None:
         self._new_child = partial(DecoderProcess, settings, secret, one_shot=bool(settings.model))
         self._jobs = jobs or min(usable_cores(), _MOST_CHILDREN)
+        self._least_bytes = _POINTED_BYTES if settings.audio_prefixes else 0
         self._children: list[DecoderProcess] = []
         self._idle: queue.SimpleQueue[DecoderProcess] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(self._jobs)
@@ -54,7 +57,7 @@ class DecoderPool:
         read = 0
         while (batch := waiting.take(_BUSY_WAIT_S if running else _IDLE_WAIT_S)) is not None:
             if batch:
-                read += sum(len(record.value) for record in batch)
+                read += sum(max(len(record.value), self._least_bytes) for record in batch)
                 if len(self._children) < min(self._jobs, 1 + read // _BYTES_PER_CHILD):
                     self._add_child()
                 running.append(self._threads.submit(self._fingerprint, batch))

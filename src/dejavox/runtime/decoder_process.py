@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from dejavox import limits
 from dejavox.audio import Samples
-from dejavox.errors import DejavoxError
+from dejavox.errors import DejavoxError, Outage
 from dejavox.ingest.fields import ResultReading
 from dejavox.ingest.records import Reader, Record
 from dejavox.settings import Settings
@@ -25,6 +25,8 @@ MODEL_FAILED = "the model crashed, or did not answer in time"
 _SLICE_S = 0.25
 # A model may have to be downloaded first.
 _START_S = 900
+
+_Done = tuple[Fingerprint, Samples | None]
 
 
 class DecoderProcess:
@@ -147,18 +149,19 @@ def _serve(pipe: Connection, settings: Settings, secret: bytes, one_shot: bool) 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with suppress(EOFError, ConnectionError):
         try:
-            fingerprint, check = _fingerprinting(settings, secret), None
+            reader, check = Reader(settings), None
+            fingerprint = _fingerprinting(reader, settings, secret)
             if one_shot:
                 from dejavox.oneshot.stage import OneShotStage
 
                 check = OneShotStage(settings, secret)
             pipe.send([])
             while True:
-                records, done, started = pipe.recv(), [], time.monotonic()
-                for record in records:
-                    done.append(fingerprint(record))
-                    if time.monotonic() - started > _SLICE_S:
-                        break
+                try:
+                    done = _one_slice(pipe.recv(), reader, fingerprint)
+                except Outage as error:
+                    pipe.send(error)
+                    continue
                 pipe.send([each for each, _ in done])
                 if check:
                     pipe.send(check(done))
@@ -166,24 +169,48 @@ def _serve(pipe: Connection, settings: Settings, secret: bytes, one_shot: bool) 
             pipe.send(error)
 
 
-def _fingerprinting(
-    settings: Settings, secret: bytes
-) -> Callable[[Record], tuple[Fingerprint, Samples | None]]:
+def _one_slice(
+    records: Sequence[Record], reader: Reader, fingerprint: Callable[[Record], _Done]
+) -> list[_Done]:
+    """It waits for the first record's audio. For a later one's, it hands over what it has."""
+    done: list[_Done] = []
+    started = time.monotonic()
+    with _limited_cpu():
+        reader.prefetch(records)
+    for record in records:
+        if done and (time.monotonic() - started > _SLICE_S or not reader.is_ready(record)):
+            break
+        try:
+            with _limited_cpu():
+                done.append(fingerprint(record))
+        except Outage:
+            if not done:
+                raise
+            break
+    return done
+
+
+@contextmanager
+def _limited_cpu() -> Iterator[None]:
+    signal.setitimer(signal.ITIMER_PROF, limits.MAX_CPU_SECONDS)  # Its signal is fatal.
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _fingerprinting(reader: Reader, settings: Settings, secret: bytes) -> Callable[[Record], _Done]:
     from dejavox.stages.fingerprint import Fingerprinter
 
-    reader, fingerprinter = Reader(settings), Fingerprinter(settings.rules, secret)
+    fingerprinter = Fingerprinter(settings.rules, secret)
     fingerprinter.warm_up()
 
-    def fingerprint(record: Record) -> tuple[Fingerprint, Samples | None]:
-        signal.setitimer(signal.ITIMER_PROF, limits.MAX_CPU_SECONDS)  # Its signal is fatal.
-        try:
-            reading = reader.read_event(record)
-            if reading is None:
-                return Fingerprint(name_of(record), record.position, "filtered"), None
-            if isinstance(reading, ResultReading):
-                return fingerprinter.of_result(reading, record.position), None
-            return fingerprinter.with_samples(reading, record.position, record.received_ms)
-        finally:
-            signal.setitimer(signal.ITIMER_PROF, 0)
+    def fingerprint(record: Record) -> _Done:
+        reading = reader.read_event(record)
+        if reading is None:
+            return Fingerprint(name_of(record), record.position, "filtered"), None
+        if isinstance(reading, ResultReading):
+            return fingerprinter.of_result(reading, record.position), None
+        return fingerprinter.with_samples(reading, record.position, record.received_ms)
 
     return fingerprint

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from dejavox.alerts import Formatter
 from dejavox.alerts.terms import json_line
@@ -19,6 +20,7 @@ from dejavox.state.seal import NotAuthentic
 from dejavox_schemas.finding import Finding
 from dejavox_schemas.internal import (
     Enquiry,
+    Fingerprint,
     Match,
     Message,
     OneShotResult,
@@ -32,6 +34,8 @@ from dejavox_schemas.internal import (
 from dejavox_schemas.public import DeadLetter, Verdict
 
 _RECORD_BYTES = 512 * 2**10
+# In the changelog, a posting shares a record with a batch of other writes.
+_BESIDE_A_POSTING = 320 * 2**10
 _RECEIPTS = Place(Stream.RECEIPTS, 0)
 _parcel_decoder = msgspec.msgpack.Decoder(Parcel)
 
@@ -140,6 +144,16 @@ class Wire:
         return Outgoing(
             place.stream, self._history.seal.seal(data, _context(place)), place.partition
         )
+
+
+def fitted(fingerprint: Fingerprint, message_bytes: float) -> Fingerprint:
+    """Rejects a query that a topic would refuse to store, since a refusal stops a worker."""
+    posting = fingerprint.posting
+    if not posting or len(msgspec.msgpack.encode(posting)) <= message_bytes - _BESIDE_A_POSTING:
+        return fingerprint
+    reason = "audio is too long, over all its channels, for this cluster's max.message.bytes"
+    emptied = replace(posting, views=[], anchored_keys=[])
+    return replace(fingerprint, outcome="rejected", reason=reason, posting=emptied)
 
 
 def _context(place: Place) -> bytes:

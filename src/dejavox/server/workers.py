@@ -13,7 +13,7 @@ from dejavox.alerts import Formatter
 from dejavox.errors import DejavoxError
 from dejavox.ingest.files import now_ms
 from dejavox.runtime.topology import after_fingerprint, after_one_shot
-from dejavox.runtime.wire import Outgoing, Wire
+from dejavox.runtime.wire import Outgoing, Wire, fitted
 from dejavox.server.inquiry import Inquiry
 from dejavox.server.tasks import first_of
 from dejavox.server.trail import Trail
@@ -22,6 +22,7 @@ from dejavox.state.deployment import History
 from dejavox_schemas.internal import FORMAT, Fingerprint, Ticket
 from dejavox_schemas.public import DeadLetter
 from dejavox_streams import connection, facts, rights, shared_settings
+from dejavox_streams.topic_policy import SMALLEST_MESSAGE_BYTES
 from dejavox_streams.topics import Topic, Topics
 
 log = logging.getLogger("dejavox")
@@ -45,6 +46,8 @@ class WorkersBackend:
                 "The record mapping is not the workers'. A query that is also on the topic counts "
                 "once only if both mappings give it the same id, tenant, speaker and audio."
             )
+        # A server has no right to read the topics' limits, so it keeps within the least there is.
+        self._message_bytes = SMALLEST_MESSAGE_BYTES
         self._wire = Wire(history, Formatter(settings, history.secret), now_ms)
         self._producer = await self._clients.enter_async_context(connection.producer(settings))
         self._receipts = await self._clients.enter_async_context(
@@ -64,6 +67,7 @@ class WorkersBackend:
         raise AssertionError
 
     async def submit(self, fingerprint: Fingerprint, inquiry: Inquiry) -> None:
+        inquiry.fingerprint = fingerprint = fitted(fingerprint, self._message_bytes)
         outputs = after_fingerprint(fingerprint) + after_one_shot(fingerprint.one_shot)
         # The caller is told what was wrong, so a server needs no right to the dead letters.
         outputs = [output for output in outputs if not isinstance(output, DeadLetter)]

@@ -43,8 +43,9 @@ from dejavox_schemas.finding import Activity, Finding, Member, Severity
 from dejavox_schemas.internal import Dismissal
 from dejavox_schemas.public import Verdict
 
-# This bounds a tick's work. If more are due, the stage asks for another tick.
-_DUE_PER_TICK = 1_000
+# This bounds a tick's work, and its record in the changelog. If more are due, the stage asks for
+# another tick.
+_DUE_PER_TICK = 100
 # With a tick every 10 s, the SIEM hears of a change within a minute, and at most twice a minute.
 _PROGRESS_AFTER_MS = 30_000
 _WITHDRAWN = "This finding is withdrawn: a query that arrived late shows that these were retries."

@@ -1,0 +1,139 @@
+"""Audio that a record points to, in S3-compatible storage or a folder.
+
+A pointer is the sender's text, so only what lies under a prefix in the settings is read.
+"""
+
+import re
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from dejavox import limits
+from dejavox.errors import Outage, Rejected
+from dejavox.ingest.stores import Folder, NotThere, Store, TooLarge
+from dejavox.settings import Settings
+from dejavox_schemas.internal import Position
+
+AT_ONCE = 32
+"""The most reads that are under way together."""
+NOT_LISTED = "audio points to a place that audio_prefixes does not list"
+
+# A larger object is read only at its turn, which bounds the memory of reading ahead.
+_AHEAD_BYTES = 2 * 2**20
+_LONGEST_POINTER = 2_048
+_LOOK_AGAIN_S = 0.2
+# A slow object is tried twice, and one that is late may be slow too.
+_PATIENCE_S = limits.MAX_LATE_SECONDS + 3 * limits.MAX_FETCH_SECONDS
+# Base64 may hold a slash, but no colon and no dot.
+_POINTER = re.compile(r"[A-Za-z][A-Za-z0-9+]{1,9}://|/[^.]*\.")
+_UNSAFE = re.compile(r"(^|/)\.{0,2}(/|$)|[\\\x00-\x1f\x7f\ud800-\udfff]")
+
+
+class Request(NamedTuple):
+    position: Position
+    pointer: str
+    sent_ms: int
+    """When its record was sent. The wait runs from then, so a backlog is never held up."""
+
+
+def is_pointer(text: str) -> bool:
+    return len(text) <= _LONGEST_POINTER and bool(_POINTER.match(text))
+
+
+class Pointers:
+    """Use it from one thread at a time."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._stores: dict[str, Store] = {}
+        for written in settings.audio_prefixes:
+            prefix = _canonical(written).rstrip("/") + "/"
+            if prefix.startswith("s3://"):
+                from dejavox.ingest.s3 import Bucket
+
+                self._stores[prefix] = Bucket(prefix, settings)
+            else:
+                self._stores[prefix] = Folder(prefix)
+        self.is_on = bool(self._stores)
+        self._ahead: dict[Position, tuple[Request, Future[bytes]]] = {}
+
+    def as_pointer(self, audio: object) -> str | None:
+        """None if the value is the audio itself."""
+        if not isinstance(audio, str | bytes) or len(audio) > _LONGEST_POINTER:
+            return None
+        try:
+            text = (audio if isinstance(audio, str) else audio.decode()).strip()
+        except UnicodeDecodeError:
+            return None
+        return text if is_pointer(text) or text.startswith(tuple(self._stores)) else None
+
+    def prefetch(self, requests: Sequence[Request]) -> None:
+        """Whatever was begun for any other request is forgotten."""
+        begun, self._ahead = self._ahead, {}
+        for request in requests:
+            earlier = begun.get(request.position)
+            is_same = earlier and earlier[0].pointer == request.pointer
+            fetch = earlier[1] if earlier and is_same else self._begin(request, _AHEAD_BYTES)
+            self._ahead[request.position] = request, fetch
+
+    def is_ready(self, position: Position) -> bool:
+        return position not in self._ahead or self._ahead[position][1].done()
+
+    def read(self, request: Request) -> bytes:
+        """Raises `Rejected` for what is the record's fault, and `Outage` for the store's."""
+        give_up_at = time.monotonic() + _PATIENCE_S
+        try:
+            if begun := self._ahead.pop(request.position, None):
+                with suppress(TooLarge):
+                    return begun[1].result(_PATIENCE_S)
+            fetch = self._begin(request, limits.MAX_RECORD_BYTES)
+            return fetch.result(give_up_at - time.monotonic())
+        except TimeoutError:
+            raise Outage("The store that holds the audio is not answering.") from None
+        except Outage:
+            self._ahead.clear()  # They may have failed too, and must be tried anew.
+            raise
+
+    def _begin(self, request: Request, most_bytes: int) -> Future[bytes]:
+        return _in_a_thread(lambda: self._fetch(request, most_bytes))
+
+    def _fetch(self, request: Request, most_bytes: int) -> bytes:
+        pointer = _canonical(request.pointer)
+        prefix = max(filter(pointer.startswith, self._stores), key=len, default=None)
+        if prefix is None:
+            raise Rejected(NOT_LISTED)
+        if _UNSAFE.search(name := pointer.removeprefix(prefix)):
+            raise Rejected("audio points to a path with `..`, an empty step or a control character")
+        while True:
+            is_last = time.time() >= request.sent_ms / 1000 + limits.MAX_LATE_SECONDS
+            try:
+                return self._stores[prefix].read(name, most_bytes)
+            except NotThere:
+                if is_last:
+                    raise
+            time.sleep(_LOOK_AGAIN_S)
+
+
+def _canonical(pointer: str) -> str:
+    """An S3 key is taken as it is written, as the AWS command line takes it."""
+    scheme, _, rest = pointer.partition("://")
+    if scheme.lower() == "file":
+        return unquote(rest)
+    return f"s3://{rest}" if scheme.lower() == "s3" else pointer
+
+
+def _in_a_thread(work: Callable[[], bytes]) -> Future[bytes]:
+    """A pool's threads would keep the process from ending while a dead mount holds one of them."""
+    future: Future[bytes] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

@@ -1,0 +1,80 @@
+"""What a place that holds audio must do, and a mounted folder as one such place."""
+
+import errno
+import os
+import stat
+from contextlib import ExitStack
+from typing import Protocol
+
+from dejavox import limits
+from dejavox.errors import Outage, Rejected
+
+_RECORDS_FAULTS = {
+    errno.ELOOP: "a link",
+    errno.ENOTDIR: "a link, or a path through a file",
+    errno.ENAMETOOLONG: "a name that is too long",
+    errno.EACCES: "a file that Dejavox may not read",
+    errno.ENXIO: "something that is not a file",
+}
+
+
+class NotThere(Rejected):
+    """It may yet come."""
+
+
+class TooLarge(Rejected):
+    def __init__(self) -> None:
+        super().__init__(
+            f"audio is larger than the limit of {limits.MAX_RECORD_BYTES // 2**20} MiB"
+        )
+
+
+class Store(Protocol):
+    def read(self, name: str, most_bytes: int) -> bytes:
+        """`name` is what follows the prefix. Raises `Rejected` or `Outage`."""
+
+
+class Folder:
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def read(self, name: str, most_bytes: int) -> bytes:
+        """Each step is opened from the one before, and none may be a link, so none can lead out."""
+        *folders, file_name = name.split("/")
+        with ExitStack() as opened:
+
+            def step(path: str, flags: int, parent: int | None) -> int:
+                descriptor = os.open(path, os.O_RDONLY | flags, dir_fd=parent)
+                opened.callback(os.close, descriptor)
+                return descriptor
+
+            try:
+                at = step(self._path, os.O_DIRECTORY, None)
+            except OSError as error:
+                raise self._outage(error) from None
+            try:
+                for folder in folders:
+                    at = step(folder, os.O_DIRECTORY | os.O_NOFOLLOW, at)
+                # Opening a named pipe would otherwise wait for a writer.
+                return _contents(step(file_name, os.O_NOFOLLOW | os.O_NONBLOCK, at), most_bytes)
+            except FileNotFoundError:
+                raise NotThere("audio points to a file that does not exist") from None
+            except OSError as error:
+                if error.errno in _RECORDS_FAULTS:
+                    raise Rejected(f"audio points to {_RECORDS_FAULTS[error.errno]}") from None
+                raise self._outage(error) from None
+
+    def _outage(self, error: OSError) -> Outage:
+        return Outage(f"Cannot read the audio in {self._path}: {error.strerror}.")
+
+
+def _contents(descriptor: int, most_bytes: int) -> bytes:
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        raise Rejected("audio points to something that is not a file")
+    if status.st_size > most_bytes:
+        raise TooLarge
+    if not status.st_size:
+        raise NotThere("audio points to an empty file")
+    with open(descriptor, "rb", closefd=False) as file:
+        return file.read(status.st_size)

@@ -1,0 +1,121 @@
+"""Settles a topic's configuration with a cluster that may refuse some of it, and judges the result.
+
+Managed services put floors and caps on settings, or fix them. A topic need not be as planned. It
+need only take the records and keep them for the window.
+"""
+
+import math
+from collections.abc import Awaitable, Callable, Mapping
+from typing import NamedTuple
+
+from dejavox_streams.shared_settings import in_words
+from dejavox_streams.topics import Topic
+
+Config = dict[str, str]
+Attempt = Callable[[Config], Awaitable[str | None]]
+"""Offers a configuration to the broker. Returns its reason, if it refuses."""
+
+SMALLEST_MESSAGE_BYTES = 1_000_000
+
+_MINUTE_MS, _HOUR_MS, _DAY_MS = 60_000, 3_600_000, 86_400_000
+# The usual floors, from the lowest. A longer period is less private, and never less correct.
+_PERIODS_MS = (10 * _MINUTE_MS, _HOUR_MS, 4 * _HOUR_MS, *(n * _DAY_MS for n in (1, 2, 3, 7)))
+# The usual caps, from the highest.
+_SIZES = (8 * 2**20, 2 * 2**20, 2**20, SMALLEST_MESSAGE_BYTES)
+_FOR_EVER_MS = (365 * _DAY_MS, 90 * _DAY_MS, 30 * _DAY_MS, 7 * _DAY_MS)
+
+
+class Settled(NamedTuple):
+    config: Config
+    reasons: list[str]
+    """The broker's, for each setting that is not as wanted."""
+
+
+class Judgement(NamedTuple):
+    """Sentences about one topic."""
+
+    faults: list[str]
+    """A worker cannot run."""
+    risks: list[str]
+    """A worker runs, but could lose history."""
+    notes: list[str]
+    """Data stays for longer than it need."""
+
+
+async def settle(wanted: Config, base: Config, attempt: Attempt) -> Settled:
+    """Brings each setting in turn as near to `wanted` as is allowed. `base` must be allowed."""
+    config, reasons = dict(base), []
+    for key, ideal in wanted.items():
+        for value in choices(key, ideal):
+            if config.get(key) == value:
+                break
+            if (reason := await attempt(config | {key: value})) is None:
+                config[key] = value
+                break
+            reasons += [reason] * (value == ideal)
+    return Settled(config, reasons)
+
+
+def choices(key: str, ideal: str) -> list[str]:
+    """The values to try for one setting, best first."""
+    others: list[int] = []
+    if (key, ideal) == ("retention.ms", "-1"):
+        others = list(_FOR_EVER_MS)
+    elif key in ("retention.ms", "segment.ms"):
+        others = [period for period in _PERIODS_MS if period > int(ideal)]
+        others += [period for period in reversed(_PERIODS_MS) if period < int(ideal)]
+    elif key == "max.message.bytes":
+        others = [size for size in _SIZES if size < int(ideal)]
+    return [ideal, *map(str, others)]
+
+
+def judge(topic: Topic, actual: Mapping[str, str]) -> Judgement:
+    """A setting that the broker does not show is taken to be as planned."""
+    found, name, config = Judgement([], [], []), topic.name, topic.config | dict(actual)
+    if "compact" in config["cleanup.policy"]:
+        found.faults.append(
+            f"The topic {name} has cleanup.policy={config['cleanup.policy']}, and must have delete."
+        )
+    if int(config.get("max.message.bytes", SMALLEST_MESSAGE_BYTES)) < SMALLEST_MESSAGE_BYTES:
+        found.faults.append(
+            f"The topic {name} has max.message.bytes={config['max.message.bytes']}, and must have "
+            f"{SMALLEST_MESSAGE_BYTES} or more."
+        )
+    if config["retention.bytes"] != "-1":
+        found.notes.append(
+            f"The topic {name} keeps only {config['retention.bytes']} bytes of each partition. "
+            f"That must be enough for a window's traffic."
+        )
+    kept_ms, needed_ms = retention_ms(config), retention_ms(topic.config)
+    if needed_ms == math.inf:
+        if kept_ms < needed_ms:
+            found.notes.append(
+                f"The topic {name} keeps records for {_in_words(kept_ms)}. Workers write the "
+                f"deployment's facts again in time, so do not stop them all for that long."
+            )
+    elif kept_ms < needed_ms:
+        found.risks.append(
+            f"The topic {name} keeps records for {_in_words(kept_ms)}, and the window needs "
+            f"{_in_words(needed_ms)}. A worker that takes over a partition would recover only "
+            f"that much history. Lengthen retention.ms, or shorten the window."
+        )
+    if _stay_ms(config) > _stay_ms(topic.config):
+        found.notes.append(
+            f"Fingerprints stay in {name} for up to {_in_words(_stay_ms(config))}, and not "
+            f"{_in_words(_stay_ms(topic.config))}: it has retention.ms={config['retention.ms']} "
+            f"and segment.ms={config['segment.ms']}."
+        )
+    return found
+
+
+def retention_ms(config: Mapping[str, str]) -> float:
+    return math.inf if config["retention.ms"] == "-1" else int(config["retention.ms"])
+
+
+def _stay_ms(config: Mapping[str, str]) -> float:
+    """A segment is deleted only once its newest record is due."""
+    return retention_ms(config) + int(config.get("segment.ms", 0))
+
+
+def _in_words(duration_ms: float) -> str:
+    return "an unlimited time" if duration_ms == math.inf else in_words(int(duration_ms))

@@ -1,0 +1,272 @@
+"""Audio that a record points to: in a folder, in a real MinIO, and in stores that misbehave."""
+
+import os
+import threading
+import time
+from contextlib import closing
+
+import orjson
+import pytest
+
+from dejavox import DejavoxError, limits
+from dejavox.errors import Outage
+from dejavox.ingest.files import now_ms
+from dejavox.ingest.records import Reader, Record
+from dejavox.runtime.decoder_process import DecoderProcess
+from dejavox.settings import Settings
+from dejavox_schemas.internal import Position
+from tests.integration.audio_files import saved
+from tests.integration.commands import cli
+from tests.integration.readings import AUDIO, reading
+from tests.support import wait_for
+from tests.support.deployment import dejavox
+from tests.support.minio import Minio
+from tests.support.servers import serving, use_dummy_aws_credentials
+from tests.support.speech import probes, voice
+
+NOT_LISTED = "audio_prefixes does not list"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def credentials():
+    with pytest.MonkeyPatch.context() as patch:
+        use_dummy_aws_credentials(patch)
+        yield
+
+
+@pytest.fixture(scope="module")
+def minio(tmp_path_factory, credentials):
+    minio = Minio(tmp_path_factory.mktemp("minio")).start()
+    minio.client.create_bucket(Bucket="calls")
+    minio.settings = {"audio_prefixes": ["s3://calls/ivr"], "s3_endpoint": minio.url}
+    yield minio
+    minio.kill()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "audio" / "día 1").mkdir(parents=True)
+    (tmp_path / "audio" / "día 1" / "a.wav").write_bytes(AUDIO)
+    (tmp_path / "audio-private").mkdir()
+    (tmp_path / "audio-private" / "secret.wav").write_bytes(AUDIO)
+    return tmp_path / "audio"
+
+
+def fetched(pointer, **settings):
+    """The audio, or else why the query is rejected. Either way it keeps its account."""
+    found = reading({"audio": str(pointer), "speaker": "ann"}, **settings)
+    assert found.query.speaker == "ann"
+    return found.refusal or found.query.audio
+
+
+def pointing(pointer, offset=0, **fields):
+    value = orjson.dumps({"audio": str(pointer), **fields})
+    return Record(value, Position("queries", 0, offset), now_ms())
+
+
+def from_a_store(url):
+    return {"audio_prefixes": "s3://calls", "s3_endpoint": url}
+
+
+def test_nothing_is_read_by_default(folder):
+    file = folder / "día 1" / "a.wav"
+    for pointer in (file, file.as_uri(), "s3://calls/a.wav", "http://127.0.0.1:1/a.wav"):
+        assert NOT_LISTED in fetched(pointer)
+
+
+def test_a_file_by_its_path_or_its_url_in_any_part_of_a_record(folder):
+    file = folder / "día 1" / "a.wav"
+    for prefix in (str(folder), f"{folder}/", folder.as_uri()):
+        assert fetched(file, audio_prefixes=prefix) == AUDIO
+        assert fetched(file.as_uri(), audio_prefixes=prefix) == AUDIO
+    found = reading(bytes(file), envelope="raw", audio_prefixes=str(folder))
+    assert found.query.audio == AUDIO
+
+
+def test_base64_that_begins_with_a_slash_is_still_audio(folder):
+    assert fetched("////" * 10, audio_prefixes=str(folder)) == b"\xff" * 30
+
+
+def test_no_pointer_climbs_out_of_a_folder(folder):
+    private = folder.with_name("audio-private")
+    (folder / "link.wav").symlink_to(private / "secret.wav")
+    (folder / "linked").symlink_to(private)
+    for pointer, cause in [
+        (private / "secret.wav", NOT_LISTED),
+        (f"{folder}/../audio-private/secret.wav", "`..`"),
+        (f"{folder.as_uri()}/%2e%2e%2faudio-private/secret.wav", "`..`"),
+        (f"{folder}/{private}/secret.wav", "an empty step"),
+        (f"{folder}/a\0.wav", "a control character"),
+        (folder / "link.wav", "a link"),
+        (folder / "linked" / "secret.wav", "a link"),
+    ]:
+        assert cause in fetched(pointer, audio_prefixes=str(folder))
+
+
+def test_what_is_no_audio_file_is_rejected(folder):
+    os.mkfifo(folder / "pipe.wav")
+    (folder / "empty.wav").touch()
+    with (folder / "huge.wav").open("wb") as file:
+        file.truncate(limits.MAX_RECORD_BYTES + 1)
+    for name, cause in [
+        ("pipe.wav", "not a file"),
+        ("día 1", "not a file"),
+        ("empty.wav", "an empty file"),
+        ("huge.wav", "larger than the limit"),
+        ("absent.wav", "does not exist"),
+        ("x" * 300, "too long"),
+    ]:
+        assert cause in fetched(folder / name, audio_prefixes=str(folder))
+
+
+def test_a_folder_that_is_gone_is_an_outage(tmp_path):
+    with pytest.raises(Outage, match="Cannot read the audio in"):
+        fetched(tmp_path / "gone" / "a.wav", audio_prefixes=str(tmp_path / "gone"))
+
+
+@pytest.mark.parametrize("prefix", ["audio", "https://example.com/", "s3://", "s3://calls/*"])
+def test_a_prefix_that_could_be_misread_is_refused(prefix):
+    with pytest.raises(DejavoxError, match="audio_prefixes must be"):
+        Settings.parse({"audio_prefixes": prefix})
+
+
+def test_objects_are_read_only_under_the_prefix(minio):
+    assert fetched(minio.put("calls", "ivr/día 1/a+b%20.wav", AUDIO), **minio.settings) == AUDIO
+    assert NOT_LISTED in fetched(minio.put("calls", "ivr-private/a.wav", AUDIO), **minio.settings)
+    assert "`..`" in fetched("s3://calls/ivr/../ivr-private/a.wav", **minio.settings)
+    for name in ("absent.wav", "x" * 300, "x/" * 600 + "x"):
+        assert "audio points to an object" in fetched(f"s3://calls/ivr/{name}", **minio.settings)
+
+
+def test_a_large_object_is_read_at_its_turn_and_one_over_the_limit_is_not(minio):
+    sizes = (3 * 2**20, limits.MAX_RECORD_BYTES + 1)
+    records = [pointing(minio.put("calls", f"ivr/{n}", bytes(n)), n) for n in sizes]
+    reader = Reader(Settings.parse(minio.settings))
+    reader.prefetch(records)
+    large, huge = map(reader.read, records)
+    assert (len(large.query.audio), "larger than the limit" in huge.refusal) == (sizes[0], True)
+
+
+def test_wrong_credentials_and_a_missing_bucket_cost_no_record(minio, monkeypatch):
+    with pytest.raises(Outage, match="NoSuchBucket"):
+        fetched("s3://absent/a", **minio.settings | {"audio_prefixes": "s3://absent"})
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(Outage, match="SignatureDoesNotMatch"):
+        fetched("s3://calls/ivr/a", **minio.settings)
+
+
+def missing(request):
+    request.reply(404, b"<Error><Code>NoSuchKey</Code></Error>")
+
+
+def test_a_late_object_is_waited_for_unless_its_record_is_old():
+    asked = []
+
+    def late(request):
+        asked.append(request.path)
+        return missing(request) if len(asked) < 4 else request.reply(200, AUDIO)
+
+    with serving(late) as url:
+        assert ("does not exist" in fetched("s3://calls/a", **from_a_store(url)), len(asked)) == (
+            True,
+            1,
+        )
+        reader = Reader(Settings.parse(from_a_store(url)))
+        assert reader.read(pointing("s3://calls/a")).query.audio == AUDIO
+
+
+@pytest.mark.parametrize("status", [301, 302, 307])
+def test_a_redirect_is_not_followed(status):
+    asked = []
+
+    def redirect(request):
+        asked.append(request.path)
+        request.reply(status, headers={"Location": "/other", "x-amz-bucket-region": "eu-west-1"})
+
+    with serving(redirect) as url:
+        assert "a redirect" in fetched("s3://calls/a", **from_a_store(url))
+    assert asked == ["/calls/a"]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        (503, b"<Error><Code>SlowDown</Code></Error>"),
+        (404, b"<html>No such route</html>"),
+        (200, b"<html>Down for maintenance</html>", {"Content-Type": "text/html"}),
+        (200, b"cut short", {"Content-Length": 1_000}),
+    ],
+)
+def test_a_store_that_fails_is_an_outage(answer):
+    with serving(lambda request: request.reply(*answer)) as url, pytest.raises(Outage):
+        fetched("s3://calls/a", **from_a_store(url))
+
+
+def test_an_object_that_trickles_or_never_ends_is_given_up(monkeypatch):
+    def endless(request):
+        request.send_response(200)
+        request.end_headers()
+        while True:
+            request.wfile.write(b"x" if "slow" in request.path else bytes(2**20))
+            time.sleep(0.005)
+
+    with serving(endless) as url:
+        assert "larger than the limit" in fetched("s3://calls/fast", **from_a_store(url))
+        monkeypatch.setattr(limits, "MAX_FETCH_SECONDS", 1)
+        assert "took over 1 s to fetch" in fetched("s3://calls/slow", **from_a_store(url))
+
+
+def test_a_slow_store_is_asked_for_many_objects_at_once():
+    """This store answers nobody until it has been asked sixteen times."""
+    together, audio = threading.Barrier(16, timeout=60), saved(voice(0))
+
+    def slow(request):
+        together.wait()
+        request.reply(200, audio)
+
+    with serving(slow) as url:
+        settings = Settings.parse(from_a_store(url))
+        with closing(DecoderProcess(settings, b"secret")) as decoder:
+            found = decoder([pointing(f"s3://calls/{n}", n) for n in range(16)])
+    assert [(f.position.offset, f.outcome) for f in found] == [(n, "scored") for n in range(16)]
+
+
+def test_scan_doctor_and_explain_follow_pointers(minio, tmp_path, monkeypatch):
+    queries, alerts, page = (tmp_path / name for name in ("q.jsonl", "alerts.jsonl", "page.html"))
+    pointers = [
+        minio.put("calls", f"ivr/p{n}", saved(x)) for n, x in enumerate(probes(voice(0), 3))
+    ]
+    queries.write_bytes(b"\n".join(pointing(p, speaker="ann").value for p in pointers))
+    status, said = cli("doctor", queries)
+    assert (status, 'try audio_prefixes = ["s3://calls/ivr/"]' in said) == (1, True)
+
+    monkeypatch.setenv("DEJAVOX_S3_ENDPOINT", minio.url)
+    flags = ["--audio-prefixes", "s3://calls/ivr/"]
+    assert "3 were read" in cli("doctor", queries, *flags)[1]
+    alerts.write_text(dejavox("scan", queries, *flags, DEJAVOX_S3_ENDPOINT=minio.url).stdout)
+    uid = orjson.loads(alerts.read_text().splitlines()[0])["finding_info"]["uid"]
+    status, said = cli("explain", uid, "--alerts", alerts, *flags, "--output", page)
+    assert status == 0, said
+    assert page.read_text().count("<img") >= 3
+
+
+def test_a_worker_loses_nothing_while_the_store_is_away(minio, deployment):
+    def send(numbers):
+        fields = ({"id": f"q{n}", "speaker": "ann"} for n in numbers)
+        deployment.send([pointing(f"s3://calls/ivr/{f['id']}", **f).value for f in fields])
+
+    variables = {"DEJAVOX_S3_ENDPOINT": minio.url, "DEJAVOX_AUDIO_PREFIXES": "s3://calls/ivr/"}
+    worker = deployment.start("--partitions", 4, **variables).ready()
+    clips = [saved(x) for x in probes(voice(1), 6)]
+    send([0])
+    for n, clip in enumerate(clips):
+        minio.put("calls", f"ivr/q{n}", clip)
+    deployment.settle()
+    minio.kill()
+    send(range(1, 7))
+    wait_for(lambda: "Queries wait for it" in worker.log, "the warning")
+    minio.start()
+    deployment.settle()
+    assert {v["id"] for v in deployment.read("flagged")} == {f"q{n}" for n in range(6)}
+    assert ["does not exist" in d["reason"] for d in deployment.read("dead-letters")] == [True]
+    assert worker.metric("dejavox_restarts_total") == 0
