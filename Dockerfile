@@ -1,6 +1,5 @@
 # Any Debian image with `python` 3.11 or later will do.
 ARG BASE=python:3.11-slim
-ARG TARGETARCH
 
 FROM $BASE AS build
 # Add `models` for an ONNX speaker model.
@@ -13,14 +12,13 @@ COPY streams streams
 COPY agents agents
 RUN python -m venv /opt/dejavox \
     && /opt/dejavox/bin/pip install --no-cache-dir --constraint constraints.txt ".[$EXTRAS]"
+# Numba's cache serves only the very CPU that it was compiled on, unless it is given a family of
+# them. ENV cannot depend on the architecture, so Python sets the variable as it starts.
+RUN cpu=$([ "$(uname -m)" = x86_64 ] && echo x86-64-v3 || echo generic) \
+    && echo "import os; os.environ.setdefault('NUMBA_CPU_NAME', '$cpu')" \
+        > "$(echo /opt/dejavox/lib/python*/site-packages)/numba-cpu.pth"
 
-# Numba keeps code only for the very CPU that it compiled on, unless it is given a family of them.
-FROM $BASE AS for-amd64
-ENV NUMBA_CPU_NAME=x86-64-v3
-FROM $BASE AS for-arm64
-ENV NUMBA_CPU_NAME=generic
-
-FROM for-$TARGETARCH
+FROM $BASE
 COPY --from=build /opt/dejavox /opt/dejavox
 RUN useradd --uid 10001 --create-home dejavox \
     && install --directory --owner dejavox --mode 700 /var/lib/dejavox

@@ -10,7 +10,7 @@ import orjson
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from benchmarks import algorithms, embedded, failover, kafka, oneshot, serve, store
+from benchmarks import algorithms, embedded, failover, inputs, kafka, oneshot, serve, store
 
 _BENCHMARKS = {
     function.__name__: function
@@ -22,7 +22,10 @@ _BENCHMARKS = {
             embedded.scan_floods,
             embedded.formats,
             embedded.commands,
+            embedded.rejections,
+            inputs.inputs,
             oneshot.scan_with_model,
+            oneshot.lab,
         ),
         *(algorithms.paper, algorithms.dtw, store.full, store.campaign),
         *(kafka.worker, kafka.worker_floods, kafka.scaling, kafka.memory),

@@ -133,6 +133,23 @@ def floods(scratch, scale):
         )
 
 
+def rejections(scratch, scale):
+    """Rejected queries that match nothing are searched again, at other pitches."""
+    speech = list(clips.speech(int(1_000 * scale)))
+
+    def queries(accepted):
+        return [query(x, speaker=f"c{n // 20}", accepted=accepted) for n, x in enumerate(speech)]
+
+    checker(Detector())
+    accepted, rejected = interleaved_ms(*((Detector().check, queries(a)) for a in (True, False)))
+    yield Row(
+        "Python API, a query at an account that is always rejected",
+        rejected / accepted,
+        "x an accepted one",
+        detail=f"{rejected:.2f} ms",
+    )
+
+
 def scan_floods(scratch, scale):
     path, seconds = scratch / "queries.jsonl", {}
     path.write_bytes(next(clips.records(1)))

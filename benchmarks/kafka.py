@@ -62,8 +62,9 @@ def memory_mib(worker):
     return sum(p.memory_info().rss for p in family(worker)) / 2**20
 
 
-def start(deployment, *flags, state=None):
-    return deployment.start(*flags, state=state or f"{deployment.name}-{len(deployment.workers)}")
+def start(deployment, *flags, state=None, **variables):
+    state = state or f"{deployment.name}-{len(deployment.workers)}"
+    return deployment.start(*flags, state=state, **variables)
 
 
 def produce(deployment, values):
@@ -72,9 +73,9 @@ def produce(deployment, values):
         deployment.send(chunk, partitions=12)
 
 
-def drain(deployment, count):
+def drain(deployment, count, **variables):
     """Starts a worker on a backlog. Queries a second, until every stage has committed."""
-    worker = start(deployment).ready()
+    worker = start(deployment, **variables).ready()
     started, before = time.monotonic(), cpu_s(worker)
     deployment.settle(900)
     seconds = time.monotonic() - started

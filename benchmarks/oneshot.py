@@ -1,4 +1,4 @@
-"""`scan` with a speaker model, by default against one process."""
+"""The commands that load a speaker model: `scan`, `calibrate` and `evaluate`."""
 
 import importlib.util
 import statistics
@@ -8,7 +8,7 @@ from benchmarks.measure import Row, command
 from dejavox.audio.wav import to_wav
 from dejavox.oneshot.calibration import FORMAT, Calibration, write_calibration
 from dejavox.oneshot.rules import Linear
-from tests.support.speech import record
+from tests.support.speech import CORPUS, record
 
 _QUERIES, _SPEAKERS, _ROUNDS = 182, 10, 3
 # Three distortions make four model passes, which is about what a calibrated rule spends.
@@ -34,6 +34,22 @@ def scan_with_model(scratch, scale):
         f"{default:.1f} s against {single:.1f} s; "
         f"{ratios[0]:.2f} to {ratios[-1]:.2f} in {_ROUNDS} rounds",
     )
+
+
+def lab(scratch, scale):
+    """Wall time, with an empty cache of examples."""
+    if not importlib.util.find_spec("resemblyzer"):
+        print("Skipped lab, which needs the lab extra.")
+        return
+    flags = ["--model", "resemblyzer", "--cache", scratch / "cache", "--out"]
+    for name, more in {
+        "from 40 genuine trials alone": ["--trials", 40, "--attempts", 0],
+        "by default": ["--trials", int(400 * scale), "--attempts", int(16 * scale)],
+    }.items():
+        wall, cpu = command("calibrate", CORPUS, *flags, scratch / "rule.json", *more)
+        yield Row(f"dejavox calibrate, {name}", wall, "s", detail=f"{cpu:.0f} s of CPU")
+    wall, cpu = command("evaluate", CORPUS, "--quick", *flags, scratch / "report")
+    yield Row("dejavox evaluate --quick", wall, "s", detail=f"{cpu:.0f} s of CPU")
 
 
 def _prepare(scratch, count):

@@ -34,7 +34,7 @@ def run(tmp_path_factory):
     base = ask("from", "scratch")
     system = Path(ask("mount", base))
     packages = "--include=python3-venv,python-is-python3,ca-certificates"
-    subprocess.run(["debootstrap", "--variant=minbase", packages, "bookworm", system], check=True)
+    subprocess.check_output(["debootstrap", "--variant=minbase", packages, "bookworm", system])
     # This machine may reach PyPI through a proxy that has its own authority.
     shutil.copy(ssl.get_default_verify_paths().cafile or f"/{_BUNDLE}", system / _BUNDLE)
     ask("config", "--env", f"PIP_CERT=/{_BUNDLE}", "--env", f"PATH={os.defpath}:/usr/sbin", base)

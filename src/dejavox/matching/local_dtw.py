@@ -27,8 +27,9 @@ from dejavox.features.signature import Signature, SignatureWords
 
 # The compiled loops keep scores as whole sixteenths.
 _AGREE, _DISAGREE, MARKED, _STEP = 16, 20, 3, 36 * 16
-# A copy whose speed wavers keeps time less well, so it pays less for a step.
-_WAVERING_STEP = 16 * 16
+# A disguised copy keeps time less well, so it pays less for a step. If its pieces have been
+# reordered, it also jumps from the end of one to the start of another.
+_LOOSE_STEP, _JUMP = 16 * 16, 20 * 16
 _FRAME_BITS = 24
 
 _Words = NDArray[np.int64]
@@ -72,7 +73,7 @@ def align(new: Signature, old: Signature) -> Alignment:
 
 
 def score_of_best_frames(versions: _Words, old: Signature) -> float:
-    """The score if each new frame may be taken from any of several expanded versions of it."""
+    """The score if the path may jump, and take each new frame from any version of it."""
     return _score_of_best_frames(versions, signature.words(old)) / _AGREE
 
 
@@ -138,10 +139,10 @@ def _score_of_best_frames(versions: _Words, old_frames: SignatureWords) -> int:
     for j in range(len(old_frames)):
         after = np.zeros(width, np.int64)
         for new in versions:
-            top = max(top, _advance(new, old, j, before, row, _WAVERING_STEP)[0])
+            top = max(top, _advance(new, old, j, before, row, _LOOSE_STEP)[0])
             for i in range(width):
                 after[i] = max(after[i], row[i])
-        before = after
+        before = np.maximum(after, top - _JUMP)
     return top
 
 

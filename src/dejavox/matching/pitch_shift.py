@@ -1,8 +1,8 @@
-"""Scores two signatures as if the pitch of one could be moved, frame by frame.
+"""Scores two signatures as if one could be moved in pitch and reordered, frame by frame.
 
-A change of speed moves every harmonic, so the local DTW sees little of a copy whose speed wavers.
-Moving the harmonics back recovers much of its score. A person's repeat gains far less, because its
-harmonics also rise and fall differently.
+A change of speed moves every harmonic, so the local DTW sees little of a copy whose speed wavers,
+and only one piece of a copy that has been reordered. Undoing both recovers much of its score. A
+person's repeat gains far less, because its harmonics also rise and fall differently.
 """
 
 import functools

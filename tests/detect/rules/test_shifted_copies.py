@@ -36,6 +36,12 @@ def test_rejected_copies_whose_speed_wavers_are_probing_within_six_queries():
     assert kinds_from(disguises.wavering(voice(1, 1.2), rng, []) for _ in range(6)) == {"probing"}
 
 
+def test_rejected_copies_in_reordered_pieces_at_different_speeds_are_probing():
+    rng, reordered = new_rng(), disguises.reordering(200)
+    clips = at_speeds((0.9, 1.06, 0.94, 1.1, 0.98, 1.02))
+    assert kinds_from(reordered(x, rng, []) for x in clips) == {"probing"}
+
+
 def test_a_caller_who_is_never_rejected_does_not_pay_for_the_search():
     assert not kinds_from(at_speeds((0.9, 0.96, 1.1, 1.03)), accepted=True)
 

@@ -1,4 +1,4 @@
-"""Which of an account's rejected queries a new one is a copy of, at another or a wavering speed.
+"""Which of an account's rejected queries a new one is a copy of, at another speed or in pieces.
 
 This search costs more than `copies.py` and is less sure, so it waits until the verifier has
 rejected a few queries at the account. Every search for an adversarial example begins that way.
