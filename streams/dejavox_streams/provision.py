@@ -103,7 +103,7 @@ async def create_topics(
             try:
                 # A request replaces all that is set on the topic, so the rest is sent back too.
                 alter = partial(_alter, admin, topic.name)
-                settled = await topic_policy.settle(wanted, found.own[topic.name], alter)
+                settled = await topic_policy.settle(wanted, found.own[topic.name], alter, actual)
             except TopicAuthorizationFailedError:
                 is_denied = True
             else:

@@ -42,18 +42,34 @@ class Judgement(NamedTuple):
     """Data stays for longer than it need."""
 
 
-async def settle(wanted: Config, base: Config, attempt: Attempt) -> Settled:
-    """Brings each setting in turn as near to `wanted` as is allowed. `base` must be allowed."""
+async def settle(
+    wanted: Config, base: Config, attempt: Attempt, actual: Config | None = None
+) -> Settled:
+    """Brings each setting in turn as near to `wanted` as is allowed. `base` must be allowed.
+
+    `actual` has the values in force, if they are known. None of them is exchanged for a worse one.
+    """
     config, reasons = dict(base), []
     for key, ideal in wanted.items():
+        current = (actual or base).get(key)
         for value in choices(key, ideal):
-            if config.get(key) == value:
+            if current and _distance(key, value, ideal) >= _distance(key, current, ideal):
                 break
             if (reason := await attempt(config | {key: value})) is None:
                 config[key] = value
                 break
             reasons += [reason] * (value == ideal)
     return Settled(config, reasons)
+
+
+def _distance(key: str, value: str, ideal: str) -> tuple[bool, float]:
+    """Too little of anything is worse than too much, and more room for a record does no harm."""
+    if value == ideal or key == "cleanup.policy":
+        return value != ideal, 0
+    amount, best = (math.inf if text == "-1" else int(text) for text in (value, ideal))
+    if amount < best:
+        return True, -amount
+    return False, 0 if key == "max.message.bytes" else amount
 
 
 def choices(key: str, ideal: str) -> list[str]:

@@ -210,6 +210,20 @@ def test_under_caps_the_facts_outlive_retention_and_no_query_stops_the_worker(cl
             assert "keeps records for 168h, and the window needs 250h" in text
 
 
+@pytest.mark.parametrize(
+    ("actual_h", "allowed_h", "expected_h"),
+    [(120, (0, 120), 120), (30, (0, 120), 72), (400, (300, 400), 400), (400, (0, 400), 250)],
+)
+def test_retention_is_never_exchanged_for_a_worse_one(actual_h, allowed_h, expected_h):
+    async def attempt(config):
+        least, most = allowed_h
+        return None if least <= int(config["retention.ms"]) / HOUR_MS <= most else "No."
+
+    wanted, actual = ({"retention.ms": str(hours * HOUR_MS)} for hours in (250, actual_h))
+    settled = asyncio.run(topic_policy.settle(wanted, {}, attempt, actual))
+    assert int((actual | settled.config)["retention.ms"]) == expected_h * HOUR_MS
+
+
 @pytest.mark.parametrize("config", [{"cleanup.policy": "compact"}, {"max.message.bytes": "99999"}])
 def test_a_topic_that_would_refuse_records_is_a_fault(config):
     postings = next(topic for topic in Topics(Settings()).plan(1, 1) if topic.private)

@@ -46,7 +46,7 @@ def next_steps(finding: Alert, *, any_accepted: bool) -> list[str]:
     is_attack = finding.kind not in (Kind.UNSCORABLE, Kind.BACKGROUND)
     if finding.dismissed_by:
         return ["Nothing, if the dismissal was right. If the campaign grows, a new finding opens."]
-    steps = [_BROKEN_IN] if is_attack and (any_accepted or finding.severity == "critical") else []
+    steps = [_BROKEN_IN] if (is_attack and any_accepted) or finding.severity == "critical" else []
     steps.append(_BY_KIND[finding.kind])
     if finding.is_open:
         command = f'dejavox dismiss {finding.uid[:8]} --reason "..."'

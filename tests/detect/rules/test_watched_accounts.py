@@ -28,6 +28,8 @@ def test_every_query_is_suspect_at_an_account_whose_probes_were_rejected():
     verdicts = [account.hears_new_speech(accepted=accepted) for accepted in (None, False, True)]
     assert verdicts == 3 * ["suspect"]
     assert account.hears_new_speech("b") == "clear"
+    verdict = account.check(filed(phrase(account.rng), "a"))
+    assert (verdict.campaign, verdict.count) == (account.alerts[0].uid, None)
 
 
 def test_such_a_query_does_not_join_the_finding_or_keep_it_open():

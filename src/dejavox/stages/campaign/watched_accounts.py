@@ -78,4 +78,5 @@ class WatchedAccounts:
         verdict = self._findings.verdict(cause, as_member(query))
         if not verdict or isinstance(cause, RunNotice):
             return verdict
-        return replace(verdict, verdict="suspect", reason=_PROBED)
+        # With a count, readers of the flagged topic would take this reason for the finding's.
+        return replace(verdict, verdict="suspect", reason=_PROBED, count=None)
