@@ -19,17 +19,20 @@ from dejavox_streams.worker import Worker
 log = logging.getLogger("dejavox")
 
 _SLICE_RECORDS = 32
+# The audio of a slice's later records is fetched while its first ones are decoded.
+_POINTING_SLICE_RECORDS = 96
 
 
 def attach(worker: Worker, decoder: DecoderProcess, message_bytes: float) -> None:
     """`message_bytes` is the largest record that the private topics take."""
+    most = _POINTING_SLICE_RECORDS if worker.settings.audio_prefixes else _SLICE_RECORDS
     since_tick: Counter[str] = Counter()
     chunk_watch, decoding = chunks.ChunkWatch(), asyncio.Lock()
 
     async def fingerprint(stream: StreamT[Waiting]) -> None:
         async for waiting in stream:
             while await waiting.has_work():
-                with waiting.take(_SLICE_RECORDS) as work:
+                with waiting.take(most) as work:
                     async with decoding:
                         decoded = await decode(work, decoder)
                     fingerprints = [fitted(each, message_bytes) for each in decoded]

@@ -231,6 +231,22 @@ def test_a_slow_store_is_asked_for_many_objects_at_once():
     assert [(f.position.offset, f.outcome) for f in found] == [(n, "scored") for n in range(16)]
 
 
+def test_an_object_is_fetched_once_though_a_worker_turns_to_another_partition():
+    asked = []
+
+    def store(request):
+        asked.append(request.path)
+        request.reply(200, AUDIO)
+
+    with serving(store) as url:
+        reader = Reader(Settings.parse(from_a_store(url)))
+        one, other = ([pointing(f"s3://calls/{n}", n) for n in range(at, at + 8)] for at in (0, 8))
+        for records in (one, other, one):
+            reader.prefetch(records)
+        assert {reader.read(record).query.audio for record in one + other} == {AUDIO}
+    assert len(asked) == 16
+
+
 def test_scan_doctor_and_explain_follow_pointers(minio, tmp_path, monkeypatch):
     queries, alerts, page = (tmp_path / name for name in ("q.jsonl", "alerts.jsonl", "page.html"))
     pointers = [

@@ -43,7 +43,7 @@ def started(monkeypatch):
 
 
 def pool(model="any", jobs=None):
-    return closing(DecoderPool(SimpleNamespace(model=model), b"secret", jobs))
+    return closing(DecoderPool(SimpleNamespace(model=model, audio_prefixes=[]), b"secret", jobs))
 
 
 def records(count, size=1):

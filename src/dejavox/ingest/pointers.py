@@ -3,10 +3,11 @@
 A pointer is the sender's text, so only what lies under a prefix in the settings is read.
 """
 
+import itertools
 import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import NamedTuple
@@ -24,6 +25,8 @@ NOT_LISTED = "audio points to a place that audio_prefixes does not list"
 
 # A larger object is read only at its turn, which bounds the memory of reading ahead.
 _AHEAD_BYTES = 2 * 2**20
+# What has been fetched and not yet used. Each fetch counts for a little, even if it failed.
+_HELD_BYTES, _LEAST_BYTES = 128 * 2**20, 32 * 2**10
 _LONGEST_POINTER = 2_048
 _LOOK_AGAIN_S = 0.2
 # A slow object is tried twice, and one that is late may be slow too.
@@ -70,14 +73,21 @@ class Pointers:
             return None
         return text if is_pointer(text) or text.startswith(tuple(self._stores)) else None
 
-    def prefetch(self, requests: Sequence[Request]) -> None:
-        """Whatever was begun for any other request is forgotten."""
-        begun, self._ahead = self._ahead, {}
-        for request in requests:
-            earlier = begun.get(request.position)
-            is_same = earlier and earlier[0].pointer == request.pointer
-            fetch = earlier[1] if earlier and is_same else self._begin(request, _AHEAD_BYTES)
-            self._ahead[request.position] = request, fetch
+    def has_begun(self, position: Position) -> bool:
+        return position in self._ahead
+
+    def prefetch(self, requests: Iterable[Request]) -> None:
+        """A worker goes from partition to partition, so a fetch may wait some turns to be used."""
+        under_way, held_bytes = 0, 0
+        for position, (_, fetch) in reversed(list(self._ahead.items())):
+            if not fetch.done():
+                under_way += 1
+                continue
+            held_bytes += _LEAST_BYTES + (0 if fetch.exception() else len(fetch.result()))
+            if held_bytes > _HELD_BYTES:
+                del self._ahead[position]
+        for request in itertools.islice(requests, max(AT_ONCE - under_way, 0)):
+            self._ahead[request.position] = request, self._begin(request, _AHEAD_BYTES)
 
     def is_ready(self, position: Position) -> bool:
         return position not in self._ahead or self._ahead[position][1].done()
@@ -86,7 +96,8 @@ class Pointers:
         """Raises `Rejected` for what is the record's fault, and `Outage` for the store's."""
         give_up_at = time.monotonic() + _PATIENCE_S
         try:
-            if begun := self._ahead.pop(request.position, None):
+            begun = self._ahead.pop(request.position, None)
+            if begun and begun[0].pointer == request.pointer:
                 with suppress(TooLarge):
                     return begun[1].result(_PATIENCE_S)
             fetch = self._begin(request, limits.MAX_RECORD_BYTES)

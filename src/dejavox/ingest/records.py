@@ -113,8 +113,8 @@ class Reader:
         """Begin to fetch the audio of the records that are to be read next."""
         if self._pointers.is_on:
             small = (r for r in records[:AT_ONCE] if len(r.value) <= _POINTING_BYTES)
-            events = map(self._event, small)
-            self._pointers.prefetch([e.request for e in events if isinstance(e, _Pointing)])
+            events = (self._event(r) for r in small if not self._pointers.has_begun(r.position))
+            self._pointers.prefetch(e.request for e in events if isinstance(e, _Pointing))
 
     def is_ready(self, record: Record) -> bool:
         """Whether reading it would not wait for a fetch that has begun."""

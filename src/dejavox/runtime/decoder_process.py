@@ -23,6 +23,7 @@ MODEL_FAILED = "the model crashed, or did not answer in time"
 
 # The child stops taking records from a request once it has spent this long on it.
 _SLICE_S = 0.25
+_PREFETCH_EVERY = 4
 # A model may have to be downloaded first.
 _START_S = 900
 
@@ -175,9 +176,10 @@ def _one_slice(
     """It waits for the first record's audio. For a later one's, it hands over what it has."""
     done: list[_Done] = []
     started = time.monotonic()
-    with _limited_cpu():
-        reader.prefetch(records)
-    for record in records:
+    for at, record in enumerate(records):
+        if at % _PREFETCH_EVERY == 0:
+            with _limited_cpu():
+                reader.prefetch(records[at:])
         if done and (time.monotonic() - started > _SLICE_S or not reader.is_ready(record)):
             break
         try:

@@ -20,8 +20,10 @@ def find(row: Row, rejected: list[Row]) -> list[Row]:
     repeats = max(sum(peak.score >= thresholds.ALIKE_SCORE for peak in peaks) - 1, 0)
     needed = thresholds.SHIFT_GAIN + thresholds.SCORE_PER_REPEAT * repeats
     ranked = sorted(zip(rejected, peaks, strict=True), key=lambda pair: -pair[1].score)
-    found = []
-    for other, peak in ranked[: 2 * thresholds.SHIFTED_COPIES]:
+    found: list[Row] = []
+    for tried, (other, peak) in enumerate(ranked):
+        if tried - len(found) > thresholds.SHIFTED_COPIES:
+            break
         new, old = row.clip.cut(peak.new_end, _FRAMES), other.clip.cut(peak.old_end, _FRAMES)
         if pitch_shift.score(new.signature, old.signature) - peak.score >= needed:
             found.append(other)
