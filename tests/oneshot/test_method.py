@@ -120,6 +120,14 @@ def test_the_drop_counts_only_where_the_distorted_score_alone_would_not_do(sprea
     assert (weights[0] < 0) == counts_the_drop
 
 
+def test_examples_that_the_floor_catches_do_not_sway_the_weights():
+    rng, pool = np.random.default_rng(0), fitting.HARSH_POOL
+    genuine = rng.normal(0.8, 0.1, (300, 1)) + rng.normal(0, 0.01, (300, 1 + len(pool)))
+    strong, weak = genuine[:50] - np.r_[0, [0.15] * len(pool)], np.full_like(genuine, 0.7)
+    weak[:, 0] = 0.3
+    assert fitting.against(np.vstack([strong, weak]), pool, 5, 0.02)(genuine)[1][0] < 0
+
+
 @pytest.mark.parametrize("name", ["deep gate", "bury 12 dB"])
 def test_added_silence_does_not_soften_a_harsh_distortion(name):
     padded = made(name, np.pad(SPEECH, (0, 9 * len(SPEECH))))[: len(SPEECH)]

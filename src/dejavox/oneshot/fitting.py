@@ -47,9 +47,9 @@ through them survives them with a far quieter perturbation.
 # An attacker who defeats one kind of distortion should still meet others.
 _MOST_OF_A_KIND = 3
 # Of the undistorted score. Under 0, the rule counts how far a score drops. An attacker can play on
-# that by keeping the undistorted score low, so the first that does as well as any other is taken.
-_OWN_WEIGHTS = (0.25, 0, -0.25, -0.5, -0.75)
-_AS_GOOD = 0.01
+# that by keeping the undistorted score low, so the first that does nearly as well as any is taken.
+_OWN_WEIGHTS = (0, -0.25, -0.5, -0.75)
+_AS_GOOD = 0.05
 _SURVIVORS = 0.95
 _FOLDS = 5
 # Of the false flags that a rule may raise.
@@ -76,12 +76,15 @@ def against(adversarial: Scores, pool: Sequence[str], passes: int, false_flags: 
 
         def escapes(own: float) -> float:
             """An example that is only just caught counts in part, since the next may not be."""
-            ours, theirs = (s[:, columns] @ _weights(own, columns) for s in (genuine, adversarial))
+            ours, theirs = (s[:, columns] @ _weights(own, columns) for s in (genuine, over_floor))
             return float(
                 ndtr(2 * (theirs - lowest(ours, false_flags)) / (ours.std() + 1e-9)).mean()
             )
 
         columns = _choose(pool, passes, overlap)
+        # The floor catches the others whatever the weights are, so they must not sway the choice.
+        is_over = adversarial[:, 0] >= lowest(genuine[:, 0], false_flags * _FLOOR_SHARE)
+        over_floor = adversarial[is_over] if is_over.any() else adversarial
         enough = min(map(escapes, _OWN_WEIGHTS)) + _AS_GOOD
         return columns, _weights(next(w for w in _OWN_WEIGHTS if escapes(w) <= enough), columns)
 
