@@ -42,10 +42,9 @@ def lab(scratch, scale):
         print("Skipped lab, which needs the lab extra.")
         return
     flags = ["--model", "resemblyzer", "--cache", scratch / "cache", "--out"]
-    for name, more in {
-        "from 40 genuine trials alone": ["--trials", 40, "--attempts", 0],
-        "by default": ["--trials", int(400 * scale), "--attempts", int(16 * scale)],
-    }.items():
+    for trials, attempts in ((40, 0), (int(400 * scale), int(16 * scale))):
+        name = f"{trials} trials and {attempts} attempts"
+        more = ["--trials", trials, "--attempts", attempts]
         wall, cpu = command("calibrate", CORPUS, *flags, scratch / "rule.json", *more)
         yield Row(f"dejavox calibrate, {name}", wall, "s", detail=f"{cpu:.0f} s of CPU")
     wall, cpu = command("evaluate", CORPUS, "--quick", *flags, scratch / "report")
