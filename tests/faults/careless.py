@@ -1,4 +1,4 @@
-"""`dejavox` with the delivery mechanism taken out: like Faust, it does not look at its sends."""
+"""`dejavox` with the delivery mechanism taken out: like Faust, it goes on after a failed send."""
 
 import sys
 
@@ -7,5 +7,9 @@ from dejavox.cli.main import main
 if __name__ == "__main__":
     from dejavox_streams.outbox import Outbox
 
-    Outbox._check = lambda self, topic, delivery: None
+    def only_say(self, topic, delivery):
+        if not delivery.cancelled() and delivery.exception():
+            print(f"A record for {topic} was not delivered.", flush=True)
+
+    Outbox._check = only_say
     sys.exit(main())

@@ -174,8 +174,11 @@ class Suite:
         topics = [f"{name}.alerts", *map(private, ("postings", "buckets", "matches", "campaigns"))]
         topic = topic or self.random.choice(topics)
         self._limit_records(topic, 200)
-        deadline = time.monotonic() + 5
+        # On a busy machine the first refusal may be long in coming, so the time runs from then.
+        deadline = time.monotonic() + 30
         while self.worker.process.poll() is None and time.monotonic() < deadline:
+            if "was not delivered" in self.worker.log:
+                deadline = min(deadline, time.monotonic() + 8)
             time.sleep(0.1)
         self._limit_records(topic, 4 * 2**20)
         if self.worker.process.poll() is not None:

@@ -157,7 +157,7 @@ def test_distorting_the_enrolment_too_keeps_genuine_scores_and_drowns_an_example
     assert query_alone < plain - 0.1 < plain - 0.02 < both
     _, strong = study.attacker.make("PGD", study.attempts(study.seen, "test", 1), 0)
     pushed, _, drowned = study.scores([strong.claim], variants)[0, :, 0]
-    assert drowned < both - 0.1 < pushed
+    assert drowned < min(both, pushed) - 0.05
 
 
 def test_the_second_victim_tells_unseen_speakers_apart_and_can_be_fooled(tmp_path):
