@@ -36,8 +36,7 @@ async def check_topics(settings: Settings) -> TopicReport:
             _, reasons = await provision.propose(admin, found.missing, settings)
         except DejavoxError as error:
             return TopicReport(problems, [*notes, str(error)])
-        refused = [f"The cluster refuses a topic setting: {reason}" for reason in reasons]
-        return TopicReport(problems, notes + refused, self_mending=True)
+        return TopicReport(problems, notes + reasons, self_mending=True)
 
 
 async def latest_queries(settings: Settings, count: int) -> list[ConsumerRecord]:

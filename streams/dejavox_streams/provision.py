@@ -255,7 +255,7 @@ def _not_created(name: str, reason: str) -> DejavoxError:
 
 def _log_refusals(reasons: list[str]) -> None:
     for reason in dict.fromkeys(reasons):
-        log.warning("The cluster refuses a topic setting: %s", reason)
+        log.warning("%s", reason)
 
 
 async def _create(admin: AIOKafkaAdminClient, topics: list[Topic], settings: Settings) -> None:

@@ -58,7 +58,8 @@ async def settle(
             if (reason := await attempt(config | {key: value})) is None:
                 config[key] = value
                 break
-            reasons += [reason] * (value == ideal)
+            if value == ideal:
+                reasons.append(f"The cluster refuses a topic setting: {reason}")
     return Settled(config, reasons)
 
 

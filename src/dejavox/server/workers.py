@@ -46,8 +46,6 @@ class WorkersBackend:
                 "The record mapping is not the workers'. A query that is also on the topic counts "
                 "once only if both mappings give it the same id, tenant, speaker and audio."
             )
-        # A server has no right to read the topics' limits, so it keeps within the least there is.
-        self._message_bytes = SMALLEST_MESSAGE_BYTES
         self._wire = Wire(history, Formatter(settings, history.secret), now_ms)
         self._producer = await self._clients.enter_async_context(connection.producer(settings))
         self._receipts = await self._clients.enter_async_context(
@@ -67,7 +65,8 @@ class WorkersBackend:
         raise AssertionError
 
     async def submit(self, fingerprint: Fingerprint, inquiry: Inquiry) -> None:
-        inquiry.fingerprint = fingerprint = fitted(fingerprint, self._message_bytes)
+        # A server has no right to read the topics' limits, so it keeps within the smallest allowed.
+        inquiry.fingerprint = fingerprint = fitted(fingerprint, SMALLEST_MESSAGE_BYTES)
         outputs = after_fingerprint(fingerprint) + after_one_shot(fingerprint.one_shot)
         # The caller is told what was wrong, so a server needs no right to the dead letters.
         outputs = [output for output in outputs if not isinstance(output, DeadLetter)]

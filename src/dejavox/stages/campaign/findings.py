@@ -147,8 +147,8 @@ class Findings:
             for subject in filter(None, map(self._ledger.subject, sorted(self._ledger.open)))
         ]
 
-    def flag(self, subject: Subject) -> list[Output]:
-        """The verdicts that have not been published. This does not keep a finding open."""
+    def _flag(self, subject: Subject) -> list[Output]:
+        """The verdicts that have not been published."""
         members, subject.unflagged = subject.unflagged, []
         return [verdict for member in members if (verdict := self.verdict(subject, member))]
 
@@ -186,7 +186,7 @@ class Findings:
         # A low finding pages nobody, and a prompt's would never stop growing.
         if headline.severity > Severity.LOW and subject.id not in self._ledger.changed:
             self._ledger.changed.start(subject.id, time_ms)
-        return outputs + self.flag(subject)
+        return outputs + self._flag(subject)
 
     def _report_progress(self, subject: Subject, time_ms: int) -> list[Output]:
         status, tally = subject.status, subject.tally
