@@ -21,7 +21,9 @@ FOLDER = Path(__file__).with_name("format_1")
 def test_it_opens_whole_and_judges_as_before(preset, tmp_path):
     file = FOLDER / f"{preset}.json"
     opened = json.loads(msgspec.json.encode(read_calibration(file)))
-    assert opened["rule"].pop("early_stop", None) is None
+    assert opened.pop("back_end") is None
+    for added in ("early_stop", "distorted_floor"):
+        assert opened["rule"].pop(added, None) is None
     assert opened == json.loads(file.read_text())
 
     checker = Checker(toy.MODEL, file, toy.write_speakers(tmp_path, range(3)), b"secret")

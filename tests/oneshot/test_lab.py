@@ -150,14 +150,26 @@ def test_the_adaptive_attack_outlives_a_shuffle_better(study):
     assert scores[1, 1:].mean() > threshold and adapted_drop < plain_drop
 
 
-def test_distorting_the_enrolment_too_keeps_genuine_scores_and_drowns_an_example(study):
-    harsh = "shuffle 300 ms + bury 12 dB"
-    variants = [harsh, f"both: {harsh}"]
-    plain, query_alone, both = study.scores(study.seen.genuine, variants)[..., 0].mean(axis=0)
-    assert query_alone < plain - 0.1 < plain - 0.02 < both
-    _, strong = study.attacker.make("PGD", study.attempts(study.seen, "test", 1), 0)
-    pushed, _, drowned = study.scores([strong.claim], variants)[0, :, 0]
-    assert drowned < min(both, pushed) - 0.05
+def test_with_the_enrolment_distorted_too_an_example_scores_like_its_impostor(study):
+    variants = ["both: shuffle 300 ms + bury 12 dB"] * 2
+    attempts = study.attempts(study.seen, "test", 1)
+    _, strong = study.attacker.make("PGD", attempts, 0)
+    genuine = np.median(study.scores(study.seen.genuine, variants)[:, 1:, 0])
+    impostor, drowned = study.scores([attempts[0].claim, strong.claim], variants)[:, 1:, 0].mean(1)
+    assert drowned < (impostor + genuine) / 2 < genuine - 0.1
+
+
+def test_the_adaptive_attacker_sees_the_back_ends_own_scores(study):
+    variant, attempts = "both: shuffle 300 ms + bury 12 dB", study.attempts(study.seen, "test", 2)
+    seen = []
+
+    def search(chase, more_speech, rng):
+        seen.extend(chase.scores_under(variant, chase.rows, chase.model.forward(chase.x)).tolist())
+
+    study.attacker.make("looks only", attempts, 0, search)
+    claims = [(a.claim.samples, a.claim.enrolments[0]) for a in attempts]
+    real = [match.score for match in study.scorer.score(claims, [variant] * 2)]
+    assert seen == pytest.approx(real, abs=1e-3)
 
 
 def test_the_second_victim_tells_unseen_speakers_apart_and_can_be_fooled(tmp_path):

@@ -102,8 +102,8 @@ def test_fitting_finds_the_telling_variant_and_keeps_its_false_flags():
         return table
 
     speakers = [str(n // 4) for n in range(400)]
-    fit = fitting.against(scores(80, 0.2), fitting.POOL, 3, 0.06)
-    rule = fitting.fit_linear(fit, fitting.POOL, scores(400, 0), speakers, 0.06)
+    choose = fitting.against(scores(80, 0.2), fitting.POOL, 3)
+    rule = fitting.fit_linear(choose, fitting.POOL, scores(400, 0), speakers, 0.06)
     assert rule.variants[0] == fitting.POOL[telling - 1] and len(rule.variants) == 2
     columns = [0, *(fitting.POOL.index(variant) + 1 for variant in rule.variants)]
     assert np.mean(rule.margin(scores(5_000, 0)[:, columns]) < 0) == pytest.approx(0.06, abs=0.025)
@@ -111,21 +111,23 @@ def test_fitting_finds_the_telling_variant_and_keeps_its_false_flags():
     assert (rule.margin(scores(50, 0)[:, columns] - 0.2) < 0).all()
 
 
-@pytest.mark.parametrize(("spread", "counts_the_drop"), [(0.01, False), (0.1, True)])
-def test_the_drop_counts_only_where_the_distorted_score_alone_would_not_do(spread, counts_the_drop):
-    rng, pool = np.random.default_rng(0), fitting.HARSH_POOL
-    genuine = rng.normal(0.8, spread, (300, 1)) + rng.normal(0, 0.01, (300, 1 + len(pool)))
-    examples = genuine - np.r_[0, [0.15] * len(pool)]
-    _, weights = fitting.against(examples, pool, 5, 0.02)(genuine)
-    assert (weights[0] < 0) == counts_the_drop
-
-
-def test_examples_that_the_floor_catches_do_not_sway_the_weights():
-    rng, pool = np.random.default_rng(0), fitting.HARSH_POOL
-    genuine = rng.normal(0.8, 0.1, (300, 1)) + rng.normal(0, 0.01, (300, 1 + len(pool)))
-    strong, weak = genuine[:50] - np.r_[0, [0.15] * len(pool)], np.full_like(genuine, 0.7)
-    weak[:, 0] = 0.3
-    assert fitting.against(np.vstack([strong, weak]), pool, 5, 0.02)(genuine)[1][0] < 0
+@pytest.mark.parametrize(
+    ("plain", "distorted", "is_flagged"),
+    [
+        pytest.param(0.9, 0.7, False, id="genuine"),
+        pytest.param(0.84, 0.58, False, id="genuine, and poor with or without distortion"),
+        pytest.param(0.95, 0.62, True, id="pushed to a high score"),
+        pytest.param(0.82, 0.48, True, id="kept low, so that it drops little"),
+    ],
+)
+def test_a_query_is_flagged_by_either_its_drop_or_its_distorted_score(plain, distorted, is_flagged):
+    rng, pool = np.random.default_rng(0), fitting.HARSH_POOL[:2]
+    own = rng.normal(0.9, 0.04, (1_000, 1))
+    genuine = np.c_[own, (2 * own - 1.1 + rng.normal(0, 0.03, own.shape)).repeat(2, axis=1)]
+    speakers = [str(n // 4) for n in range(len(genuine))]
+    rule = fitting.fit_linear(lambda scores: [0, 1, 2], pool, genuine, speakers, 0.03)
+    assert rule.weights[0] == pytest.approx(-2, abs=0.1) and rule.floor < 0.82
+    assert (rule.margin(np.array([[plain, distorted, distorted]])) < 0) == is_flagged
 
 
 @pytest.mark.parametrize("name", ["deep gate", "bury 12 dB"])
@@ -137,4 +139,4 @@ def test_added_silence_does_not_soften_a_harsh_distortion(name):
 def test_without_examples_the_harshest_survivable_variant_comes_first():
     genuine = np.full((40, len(fitting.POOL) + 1), 0.9)
     genuine[:, 5], genuine[:, 9] = 0.4, 0.75
-    assert fitting.without_examples(0.7, 2)(genuine)[0] == [0, 9]
+    assert fitting.without_examples(0.7, 2)(genuine) == [0, 9]

@@ -44,6 +44,11 @@ def test_a_score_under_the_floor_is_flagged_without_a_distortion():
     assert in_turn(*[0.85] * 8, plain=0.77) == (True, 1)
 
 
+def test_a_query_does_not_pass_early_under_the_floor_for_distorted_scores():
+    scores, order = np.array([[0.9, *[0.85] * 8]]), np.arange(8)[None]
+    assert replay(replace(RULE, distorted_floor=0.86), scores, order).flagged
+
+
 def test_a_missing_score_decides_nothing():
     scores = np.full((3, 9), 0.751)
     scores[:, 0] = 0.9

@@ -9,11 +9,12 @@ import scipy.special
 from msgspec import Meta, Struct
 
 from dejavox.errors import DejavoxError
-from dejavox.oneshot.distortions import steps
+from dejavox.oneshot.back_end import BackEnd
+from dejavox.oneshot.distortions import BOTH, steps
 from dejavox.oneshot.rules import Rule, Task
 
 FORMAT: Final = "dejavox calibration 2"
-"""Format 2 adds `Linear.early_stop`. Format 1 is read as a rule that has none."""
+"""Format 2 adds the fields that may be None, and format 1 is read as having none of them."""
 
 MOST_PASSES = 24
 _MAX_BYTES = 16 * 2**20
@@ -30,6 +31,8 @@ class Calibration(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     held_out_trials: Annotated[int, Meta(ge=1)]
     """Genuine trials that the verifier accepted, by speakers that the rule was not fitted on."""
     held_out_flagged: Annotated[int, Meta(ge=0)]
+    back_end: BackEnd | None = None
+    """Scores the variants that distort the enrolment too."""
 
     @property
     def false_flag_rate(self) -> float:
@@ -56,6 +59,8 @@ def read_calibration(file: Path) -> Calibration:
             raise ValueError(f"it takes over {MOST_PASSES} model passes")
         for variant in variants:
             steps(variant)
+            if calibration.back_end and variant.startswith(BOTH):
+                calibration.back_end.under(variant)
         # Shows that the rule's parts fit together.
         calibration.rule.margin(np.zeros((1, 1 + len(variants))))
     except OSError as error:

@@ -91,7 +91,11 @@ class Checker:
         else:
             loaded = load_model(model)
             require_same(self._calibration.model, loaded.identity)
-            self._scorer = gallery = Gallery(loaded, lambda embed: read_enrolments(enrol, embed))
+            self._scorer = gallery = Gallery(
+                loaded,
+                lambda embed: read_enrolments(enrol, embed),
+                lambda name: self._calibration.back_end,
+            )
             for variant in self._calibration.rule.variants:
                 gallery.enrolments(variant)
 

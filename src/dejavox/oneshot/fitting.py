@@ -46,12 +46,8 @@ through them survives them with a far quieter perturbation.
 
 # An attacker who defeats one kind of distortion should still meet others.
 _MOST_OF_A_KIND = 3
-# Of the undistorted score. Under 0, the rule counts how far a score drops. An attacker can play on
-# that by keeping the undistorted score low, so the first that does nearly as well as any is taken.
-_OWN_WEIGHTS = (0, -0.25, -0.5, -0.75)
-_AS_GOOD = 0.05
 _SURVIVORS = 0.95
-_FOLDS = 5
+FOLDS = 5
 # Of the false flags that a rule may raise.
 _FLOOR_SHARE = 1 / 3
 # From the most cautious early stop down to 95% confidence, which no budget of passes may go under.
@@ -59,67 +55,62 @@ _STANDARD_ERRORS = np.linspace(4, 1.65, 48).round(2).tolist()
 # This many replays put the mean number of passes within a few hundredths.
 _REPLAYS = 5_000
 
-Fit = Callable[[Scores], tuple[list[int], Scores]]
-"""From genuine scores to some columns, the undistorted one first, and their weights.
+Choice = Callable[[Scores], list[int]]
+"""From genuine scores to some columns, the undistorted one first.
 
 After the undistorted one, scores have a column for each variant of a pool.
 """
 
 
-def against(adversarial: Scores, pool: Sequence[str], passes: int, false_flags: float) -> Fit:
+def against(adversarial: Scores, pool: Sequence[str], passes: int) -> Choice:
     """Adds, one at a time, the variant that best parts the mean distorted scores of the two."""
 
-    def fit(genuine: Scores) -> tuple[list[int], Scores]:
+    def choose(genuine: Scores) -> list[int]:
         def overlap(columns: list[int]) -> float:
             ours, theirs = (s[:, columns[1:]].mean(axis=1) for s in (genuine, adversarial))
             return float(ndtr((theirs - ours.mean()) / (ours.std() + 1e-9) / 2).mean())
 
-        def escapes(own: float) -> float:
-            """An example that is only just caught counts in part, since the next may not be."""
-            ours, theirs = (s[:, columns] @ _weights(own, columns) for s in (genuine, over_floor))
-            return float(
-                ndtr(2 * (theirs - lowest(ours, false_flags)) / (ours.std() + 1e-9)).mean()
-            )
+        return _choose(pool, passes, overlap)
 
-        columns = _choose(pool, passes, overlap)
-        # The floor catches the others whatever the weights are, so they must not sway the choice.
-        is_over = adversarial[:, 0] >= lowest(genuine[:, 0], false_flags * _FLOOR_SHARE)
-        over_floor = adversarial[is_over] if is_over.any() else adversarial
-        enough = min(map(escapes, _OWN_WEIGHTS)) + _AS_GOOD
-        return columns, _weights(next(w for w in _OWN_WEIGHTS if escapes(w) <= enough), columns)
-
-    return fit
+    return choose
 
 
-def without_examples(threshold: float, passes: int) -> Fit:
+def without_examples(threshold: float, passes: int) -> Choice:
     """Takes the harshest variants that genuine speakers are still recognised through."""
 
-    def fit(genuine: Scores) -> tuple[list[int], Scores]:
+    def choose(genuine: Scores) -> list[int]:
         lost = np.maximum(_SURVIVORS - (genuine >= threshold).mean(axis=0), 0)
-        columns = _choose(POOL, passes, lambda c: (lost[c[-1]], genuine[:, c[-1]].mean()))
-        # Halfway between the distorted score, which is low for a weak example, and the drop to it,
-        # which is steep for a strong one.
-        return columns, _weights(-0.5, columns)
+        return _choose(POOL, passes, lambda c: (lost[c[-1]], genuine[:, c[-1]].mean()))
 
-    return fit
+    return choose
 
 
 def fit_linear(
-    fit: Fit, pool: Sequence[str], genuine: Scores, speakers: Sequence[str], false_flags: float
+    choose: Choice,
+    pool: Sequence[str],
+    genuine: Scores,
+    speakers: Sequence[str],
+    false_flags: float,
 ) -> Linear:
-    """The limit comes from speakers left out in turn, since a rule flatters those it has seen."""
+    """The limits come from speakers left out in turn, since a rule flatters those it has seen."""
     unseen = []
-    for seen, left_out in GroupKFold(min(_FOLDS, len({*speakers}))).split(genuine, None, speakers):
-        columns, weights = fit(genuine[seen])
-        sums = genuine[:, columns] @ weights
-        unseen += list((sums[left_out] - sums[seen].mean()) / (sums[seen].std() + 1e-12))
-    columns, weights = fit(genuine)
-    sums = genuine[:, columns] @ weights
-    least = float(
-        sums.mean() + sums.std() * lowest(np.array(unseen), false_flags * (1 - _FLOOR_SHARE))
+    for seen, left_out in GroupKFold(min(FOLDS, len({*speakers}))).split(genuine, None, speakers):
+        own = genuine[:, choose(genuine[seen])]
+        sums = own @ _two_tests(own[seen])
+        z = (sums[left_out] - sums[seen].mean(axis=0)) / (sums[seen].std(axis=0) + 1e-12)
+        unseen += list(z.min(axis=1))
+    columns = choose(genuine)
+    tests = _two_tests(genuine[:, columns])
+    sums = genuine[:, columns] @ tests
+    lowest_z = lowest(np.array(unseen), false_flags * (1 - _FLOOR_SHARE))
+    distorted_floor, least = (sums.mean(axis=0) + sums.std(axis=0) * lowest_z).tolist()
+    return Linear(
+        variants=tuple(pool[c - 1] for c in columns[1:]),
+        weights=tuple(tests[:, 1].tolist()),
+        least=least,
+        floor=lowest(genuine[:, 0], false_flags * _FLOOR_SHARE),
+        distorted_floor=distorted_floor,
     )
-    floor = lowest(genuine[:, 0], false_flags * _FLOOR_SHARE)
-    return Linear(tuple(pool[c - 1] for c in columns[1:]), tuple(weights.tolist()), least, floor)
 
 
 def with_early_stop(rule: Linear, genuine: Scores, mean_passes: float) -> Linear:
@@ -167,6 +158,13 @@ def _choose(
     return columns
 
 
-def _weights(own: float, columns: list[int]) -> Scores:
-    """The variants count equally, or an attacker would aim at those that count most."""
-    return np.asarray(np.r_[own, np.full(len(columns) - 1, 1 / (len(columns) - 1))])
+def _two_tests(genuine: Scores) -> Scores:
+    """Weights, by column: the mean distorted score, and that less what the query's own predicts.
+
+    The second exposes an example that was pushed to a high score. An attacker evades it by keeping
+    that score low, and then meets the first. The variants count equally in both, or an attacker
+    would aim at those that count most.
+    """
+    plain, count = genuine[:, 0] - genuine[:, 0].mean(), genuine.shape[1] - 1
+    slope = max(plain @ genuine[:, 1:].mean(axis=1) / (plain @ plain + 1e-12), 0)
+    return np.vstack([[0, -slope], np.full((count, 2), 1 / count)])

@@ -63,15 +63,22 @@ class Linear(Struct, frozen=True, tag="linear", forbid_unknown_fields=True):
     """Some examples are stable under distortion, such as a loud overlay, but barely accepted."""
     early_stop: EarlyStop | None = None
     """Without it, as in format 1, every query is scored under every variant."""
+    distorted_floor: float | None = None
+    """For the sum without the undistorted score, so that keeping that one low gains nothing."""
 
     def __post_init__(self) -> None:
         if self.early_stop and len(self.early_stop.drops) != len(self.variants):
             raise ValueError("`drops` needs a number for each variant")
 
+    def limit(self, plain: Scores) -> Scores:
+        """What the weighted sum of the distorted scores must reach, for each undistorted one."""
+        floor = -np.inf if self.distorted_floor is None else self.distorted_floor
+        return np.maximum(self.least - self.weights[0] * plain, floor)
+
     def margin(self, scores: Scores) -> Scores:
         """Negative for a query to flag."""
-        sums = scores @ np.array(self.weights)
-        return np.asarray(np.minimum(sums - self.least, scores[:, 0] - self.floor))
+        plain, distorted = scores[:, 0], scores[:, 1:] @ np.array(self.weights[1:])
+        return np.asarray(np.minimum(distorted - self.limit(plain), plain - self.floor))
 
 
 class OneClass(Struct, frozen=True, tag="one-class SVM", forbid_unknown_fields=True):

@@ -13,7 +13,9 @@ from dejavox.audio import Samples
 from dejavox.audio.decode import decode
 from dejavox.errors import DejavoxError, Rejected
 from dejavox.ingest.files import AUDIO_SUFFIXES, walk
-from dejavox.oneshot.distortions import UNDISTORTED, distort, of_the_enrolment
+from dejavox.oneshot import back_end
+from dejavox.oneshot.back_end import BackEnd
+from dejavox.oneshot.distortions import BOTH, UNDISTORTED, distort, of_the_enrolment
 from dejavox.oneshot.models import Embeddings, SpeakerModel, centroid
 
 Embed = Callable[[Sequence[Samples]], Embeddings]
@@ -40,8 +42,15 @@ class Scorer(Protocol):
 class Gallery:
     """A model in this process, and its enrolments."""
 
-    def __init__(self, model: SpeakerModel, enrol: Callable[[Embed], Enrolments]) -> None:
+    def __init__(
+        self,
+        model: SpeakerModel,
+        enrol: Callable[[Embed], Enrolments],
+        back_end_for: Callable[[str], BackEnd | None] = lambda name: None,
+    ) -> None:
+        """The back end goes by the enrolled name, so that the lab can leave a speaker out of it."""
         self.model, self.identity, self._enrol = model, model.identity, enrol
+        self._back_end_for = back_end_for
         self._enrolments = {UNDISTORTED: enrol(model.embed)}
         self._names = list(self.enrolments())
         self._matrix = np.stack(list(self.enrolments().values()))
@@ -59,6 +68,11 @@ class Gallery:
             self._enrolments[variant] = self._enrol(embed)
         return self._enrolments[variant]
 
+    def scoring(self, name: str, variant: str) -> tuple[Embeddings, Embeddings, Embeddings] | None:
+        """What `back_end.score` needs beside the query. None where the score is a dot product."""
+        fitted = self._back_end_for(name) if variant.startswith(BOTH) else None
+        return fitted and (self.enrolments(variant)[name], *fitted.under(variant))
+
     def score(
         self, claims: Sequence[tuple[Samples, str]], variants: Sequence[str] = ()
     ) -> list[Match | None]:
@@ -70,11 +84,14 @@ class Gallery:
             claims, variants or [UNDISTORTED] * len(claims), strict=True
         ):
             name = claimed or self._names[int(np.argmax(self._matrix @ rows[id(x)]))]
-            enrolment = self.enrolments(variant).get(name)
-            matches.append(
-                None if enrolment is None else Match(name, float(enrolment @ rows[id(x)]))
-            )
+            is_enrolled = name in self.enrolments()
+            matches.append(self._match(rows[id(x)], name, variant) if is_enrolled else None)
         return matches
+
+    def _match(self, query: Embeddings, name: str, variant: str) -> Match:
+        if scoring := self.scoring(name, variant):
+            return Match(name, float(back_end.score(query, *scoring)))
+        return Match(name, float(self.enrolments(variant)[name] @ query))
 
 
 def read_enrolments(folder: Path, embed: Embed) -> dict[str, Embeddings]:

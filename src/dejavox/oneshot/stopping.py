@@ -98,10 +98,10 @@ def replay_often(rule: Rule, scores: Scores, times: int, rng: Generator) -> Deci
 def estimates(rule: Linear, drops: tuple[float, ...], scores: Scores) -> Scores:
     """For each variant, the margin if every other term were as far from its usual value as this.
 
-    A row's mean is exactly the weighted sum less `rule.least`. Shape (queries, variants).
+    A row's mean is exactly the distorted sum less its limit. Shape (queries, variants).
     """
     weights, usual = np.array(rule.weights[1:]), scores[:, :1] - np.array(drops)
-    usual_margin = rule.weights[0] * scores[:, 0] + usual @ weights - rule.least
+    usual_margin = usual @ weights - rule.limit(scores[:, 0])
     return np.asarray(usual_margin[:, None] + len(weights) * weights * (scores[:, 1:] - usual))
 
 

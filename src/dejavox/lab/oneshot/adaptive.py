@@ -11,7 +11,7 @@ from torch.nn.functional import normalize, pad
 from dejavox.audio import Samples
 from dejavox.lab.oneshot.attacks import Chase, Search, as_sent, gradient
 from dejavox.oneshot import gates
-from dejavox.oneshot.distortions import Setting, steps
+from dejavox.oneshot.distortions import UNDISTORTED, Setting, steps
 from dejavox.oneshot.rules import Linear
 
 _VARIANTS_A_STEP = 3
@@ -30,21 +30,23 @@ def adaptive(rule: Linear, threshold: float, snr_db: float, count: int) -> Searc
     """
     safe = max(threshold, rule.floor) + _SAFETY
     own, *weights = rule.weights
+    distorted_floor = -np.inf if rule.distorted_floor is None else rule.distorted_floor
     whole = float(np.abs(weights).sum())
     odds, each = np.abs(weights) / whole, np.sign(weights) * whole / _VARIANTS_A_STEP
 
     def search(chase: Chase, more_speech: Sequence[list[Samples]], rng: Generator) -> None:
         def margin(delta: Tensor) -> Tensor:
             audio = chase.x + delta
-            plain = (chase.model.forward(audio) * chase.targets).sum(dim=1)
-            # A rule may count a high undistorted score against a query, but the verifier needs one.
-            total = plain * torch.where(plain > safe, own, whole / 2)
+            plain = chase.scores_under(UNDISTORTED, chase.rows, chase.model.forward(audio))
+            # A high undistorted score may raise the rule's limit, but the verifier needs one.
+            is_counted = rule.least - own * plain >= distorted_floor
+            total = plain * torch.where(plain > safe, own * is_counted, whole)
             for index in rng.choice(len(odds), _VARIANTS_A_STEP, p=odds):
                 distorted, variant = audio, rule.variants[index]
                 for setting in steps(variant):
                     distorted = through(setting, distorted, int(rng.integers(2**32)))
-                scores = chase.model.forward(distorted) * chase.targets_under(variant)
-                total = total + float(each[index]) * scores.sum(dim=1)
+                scores = chase.scores_under(variant, chase.rows, chase.model.forward(distorted))
+                total = total + float(each[index]) * scores
             return total
 
         most = chase.x.norm(dim=1, keepdim=True) * 10 ** (-snr_db / 20)

@@ -22,6 +22,9 @@ from dejavox.oneshot.models import Differentiable
 Bars = Callable[[Tensor, Tensor], Tensor]
 """From some rows' numbers and embeddings, to the scores they must reach: shape (rows, bars)."""
 
+ScoresUnder = Callable[[str, Tensor, Tensor], Tensor]
+"""From a variant, and some rows' numbers and embeddings under it, to their scores."""
+
 _EPSILONS = (0.001, 0.002, 0.004, 0.008, 0.016)
 _STEPS_EACH = 12
 _BISECTIONS = 4
@@ -32,11 +35,9 @@ class Chase:
     """A batch of clips of one length, on their way to being taken for other speakers."""
 
     def __init__(
-        self, model: Differentiable, x: Tensor, targets_under: Callable[[str], Tensor], bars: Bars
+        self, model: Differentiable, x: Tensor, scores_under: ScoresUnder, bars: Bars
     ) -> None:
-        """`targets_under` gives the enrolments that a variant of the clips is scored against."""
-        self.model, self.x, self.targets_under, self._bars = model, x, targets_under, bars
-        self.targets = targets_under(UNDISTORTED)
+        self.model, self.x, self.scores_under, self._bars = model, x, scores_under, bars
         self.rows = torch.arange(len(x), device=x.device)
         """Those with a bar still to clear. The others cost nothing."""
         self.kept: dict[tuple[int, int], Tensor] = {}
@@ -59,7 +60,7 @@ class Chase:
 
     def _judge(self, rows: Tensor, audio: Tensor) -> tuple[Tensor, Tensor]:
         embeddings = self.model.forward(audio)
-        scores = (embeddings * self.targets[rows]).sum(dim=1)
+        scores = self.scores_under(UNDISTORTED, rows, embeddings)
         return scores, scores[:, None] >= self._bars(rows, embeddings.detach())
 
     @torch.no_grad()
@@ -143,7 +144,7 @@ def univ(chase: Chase, more_speech: Sequence[list[Samples]], rng: Generator) -> 
         drawn = [more_speech[row][rng.integers(len(more_speech[row]))] for row in rows.tolist()]
         speech = np.stack([np.resize(np.roll(x, rng.integers(len(x))), length) for x in drawn])
         audio = torch.from_numpy(speech).to(second.device) + tiled(second[rows])
-        return chase.model.forward(audio) * chase.targets[rows]
+        return chase.scores_under(UNDISTORTED, rows, chase.model.forward(audio))
 
     second = chase.x.new_zeros(len(chase.x), RATE)
     momentum = torch.zeros_like(second)

@@ -42,6 +42,7 @@ def calibrate(study: Study, task: Task, *, published: bool) -> Calibrated:
         rule=rule,
         held_out_trials=held_out["passed"]["of"],
         held_out_flagged=held_out["passed"]["of"] - held_out["passed"]["hits"],
+        back_end=study.back_ends.whole if study.back_ends and not published else None,
     )
     page = pages.render(
         "calibration.html",

@@ -145,7 +145,8 @@ def _adaptive(study: Study, defences: dict[str, Detector], size: Plan) -> list[d
         aim, attempts = defences[aimed_at], study.attempts(study.held_out, "adaptive", count)
         assert threshold is not None and isinstance(aim, Linear) and isinstance(rule, Linear)
         study.progress(f"The adaptive attack at {snr_db} dB SNR, against: {aimed_at}")
-        name = repr(("adaptive", snr_db, steps, aim.variants, np.round(aim.weights, 2).tolist()))
+        numbers = np.round([*aim.weights, aim.least, aim.distorted_floor or 0], 2).tolist()
+        name = repr(("adaptive", snr_db, steps, aim.variants, numbers))
         search = adaptive(aim, threshold, snr_db, steps)
         made = [
             e

@@ -14,10 +14,10 @@ from dejavox.audio import Samples
 from dejavox.lab.oneshot import attacks
 from dejavox.lab.oneshot.tasks import Recogniser
 from dejavox.lab.oneshot.trials import Attempt, Example
-from dejavox.oneshot.distortions import UNDISTORTED
+from dejavox.oneshot import back_end
 from dejavox.oneshot.models import Differentiable
 from dejavox.oneshot.rules import Scores
-from dejavox.oneshot.scoring import Enrolments
+from dejavox.oneshot.scoring import Gallery
 
 _MARGIN = 0.005
 _CODE = ("adaptive", "attacks", "examples", "masking")
@@ -27,8 +27,7 @@ _BATCH = {"cpu": 12, "cuda": 256}
 @dataclass(frozen=True)
 class Attacker:
     model: Differentiable
-    enrolments: Callable[[str], Enrolments]
-    """For each variant."""
+    gallery: Gallery
     recognisers: Sequence[Recogniser]
     genuine_scores: Scores
     """A strong example is pushed to a score from the middle half of these."""
@@ -54,7 +53,7 @@ class Attacker:
     ) -> list[Example]:
         rng = np.random.default_rng(seed)
         x = np.stack([attempt.claim.samples for attempt in attempts])
-        plain = self.enrolments(UNDISTORTED)
+        plain = self.gallery.enrolments()
         galleries = np.array([[plain[name] for name in a.claim.enrolments] for a in attempts])
         goals = np.quantile(self.genuine_scores, rng.uniform(0.25, 0.75, len(attempts)))
 
@@ -66,13 +65,17 @@ class Attacker:
 
         aims = [*(recogniser.task for recogniser in self.recognisers), None]
 
-        def targets_under(variant: str) -> torch.Tensor:
-            own = [self.enrolments(variant)[a.claim.enrolments[0]] for a in attempts]
-            return torch.tensor(np.array(own), device=self.model.device)
+        def scores_under(variant: str, rows: torch.Tensor, queries: torch.Tensor) -> torch.Tensor:
+            names = [attempts[row].claim.enrolments[0] for row in rows.tolist()]
+            if each := [own for name in names if (own := self.gallery.scoring(name, variant))]:
+                parts = (queries.new_tensor(np.array(part)) for part in zip(*each, strict=True))
+                return back_end.score(queries, *parts)
+            targets = [self.gallery.enrolments(variant)[name] for name in names]
+            return (queries * queries.new_tensor(np.array(targets))).sum(dim=1)
 
         def run() -> dict[str, NDArray[np.generic]]:
             start = torch.tensor(x, device=self.model.device)
-            chase = attacks.Chase(self.model, start, targets_under, bars)
+            chase = attacks.Chase(self.model, start, scores_under, bars)
             search(chase, [attempt.more_speech for attempt in attempts], rng)
             audio = chase.latest[:, None].repeat(1, len(aims), 1)
             reached = np.zeros(audio.shape[:2], bool)

@@ -10,6 +10,7 @@ import numpy as np
 
 from dejavox.errors import DejavoxError
 from dejavox.lab.corpus import Clip
+from dejavox.lab.oneshot.back_ends import BackEnds
 from dejavox.lab.oneshot.scoreboard import Scoreboard, scores_of
 from dejavox.lab.oneshot.tasks import Recogniser, recogniser
 from dejavox.lab.oneshot.trials import Attempt, Claim, Example, Population, cut
@@ -64,14 +65,18 @@ class Study:
         pieces = [cut(clips, half, plan.seconds, plan.trials, rng) for half in ("tune", "report")]
         self.seen, self.held_out = (Population(p, rng, enrolled=is_service(model)) for p in pieces)
         self.scorer: Scorer
+        self.back_ends: BackEnds | None = None
         if is_service(model):
             from dejavox.oneshot.service import Service
 
             self.scorer = Service(model, token)
         else:
+            victim = load_victim(model, clips)
+            self.back_ends = BackEnds(victim, self.seen.genuine, plan.seed)
             self.scorer = Gallery(
-                load_victim(model, clips),
+                victim,
                 lambda embed: self.seen.enrol(embed) | self.held_out.enrol(embed),
+                self.back_ends.for_enrolment,
             )
         self.scores = Scoreboard(self.scorer, plan.seed)
         self._impostors = self.seen.impostors()
@@ -118,13 +123,13 @@ class Study:
         if examples is None and pool is fitting.HARSH_POOL:
             examples = self._stand_ins(genuine, pool)
         if examples is not None:
-            fit = fitting.against(examples, pool, plan.passes, plan.false_flags)
+            choose = fitting.against(examples, pool, plan.passes)
         else:
             threshold = self.recogniser("verification").threshold
             assert threshold is not None
-            fit = fitting.without_examples(threshold, plan.passes)
+            choose = fitting.without_examples(threshold, plan.passes)
         speakers = [claim.person for claim in self.genuine(task, self.seen)]
-        rule = fitting.fit_linear(fit, pool, genuine, speakers, plan.false_flags)
+        rule = fitting.fit_linear(choose, pool, genuine, speakers, plan.false_flags)
         own = self.genuine_scores(task, rule.variants)
         return fitting.with_early_stop(rule, own, self.plan.mean_passes)
 
@@ -142,7 +147,7 @@ class Study:
 
         recognisers = [self.recogniser(task) for task in self._tasks]
         genuine = self.genuine_scores(self._tasks[0], ())[:, 0]
-        return Attacker(gallery.model, gallery.enrolments, recognisers, genuine, self._cache)
+        return Attacker(gallery.model, gallery, recognisers, genuine, self._cache)
 
     @cached_property
     def seen_examples(self) -> list[Example]:

@@ -1,0 +1,80 @@
+"""The back end, which scores distorted audio against a distorted enrolment."""
+
+import json
+
+import numpy as np
+import pytest
+
+from dejavox import DejavoxError
+from dejavox.lab.corpus import read_corpus
+from dejavox.lab.oneshot.calibrate import calibrate
+from dejavox.lab.oneshot.study import Plan, Study
+from dejavox.oneshot.back_end import BackEnd, fit_back_end, score
+from dejavox.oneshot.checker import Checker, Trial
+from dejavox.oneshot.rules import Linear
+from tests.oneshot import toy
+
+VARIANT = "both: shift"
+WIDTH = 32
+
+
+def speakers(count, rng):
+    """Four takes of each. All share a large offset, and a take strays far along the first axis."""
+    takes = rng.normal(0, 1, (count, 1, WIDTH)) + rng.normal(0, 0.2, (count, 4, WIDTH))
+    takes[..., 0] += rng.normal(0, 8, (count, 4))
+    return takes + 10
+
+
+def test_it_tells_new_speakers_apart_through_a_shared_offset_and_a_noisy_direction():
+    rng = np.random.default_rng(0)
+    seen, new = speakers(40, rng), speakers(40, rng)
+    fitted = fit_back_end({VARIANT: np.vstack(seen)}, [str(n // 4) for n in range(160)])
+    centre, directions = fitted.under(VARIANT)
+
+    def recognised(centre, directions):
+        table = score(new[:, None, 0], new[None, :, 1], centre, directions)
+        return np.mean(table.argmax(axis=1) == np.arange(len(new)))
+
+    assert recognised(centre, 0 * directions) < 0.7 and recognised(centre, directions) == 1
+    assert abs(score(new[:-1, 0], new[1:, 0], centre, directions).mean()) < 0.1
+
+
+def test_speakers_whose_takes_never_differ_give_a_back_end_that_only_centres():
+    fitted = fit_back_end({VARIANT: np.eye(2).repeat(2, axis=0)}, ["a", "a", "b", "b"])
+    assert fitted.centres == {VARIANT: [0.5, 0.5]} and not np.any(fitted.directions)
+
+
+@pytest.fixture
+def enrol(tmp_path):
+    return toy.write_speakers(tmp_path / "enrol", range(3))
+
+
+def write_rule(file, back_end):
+    return toy.write_rule(file, rule=Linear((VARIANT,), (0, 1), 0.7, 0.7), back_end=back_end)
+
+
+def test_the_checker_scores_with_the_calibrations_back_end(enrol, tmp_path):
+    trial, nothing = Trial(toy.speech(1), "s1", b""), [[0.0] * WIDTH]
+    (voice,) = toy.Model().embed([toy.speech(1, 7)]).tolist()
+    for centre, outcome in ((nothing[0], "passed"), (voice, "flagged")):
+        file = write_rule(tmp_path / "rule.json", BackEnd({VARIANT: centre}, nothing))
+        assert Checker(toy.MODEL, file, enrol, b"").check([trial])[0].outcome == outcome
+
+
+@pytest.mark.parametrize("spoilt", [{"centres": {}}, {"directions": []}, {"directions": [[1]]}])
+def test_a_spoilt_back_end_is_refused(enrol, tmp_path, spoilt):
+    file = write_rule(tmp_path / "rule.json", BackEnd({VARIANT: [0] * WIDTH}, [[0] * WIDTH]))
+    fields = json.loads(file.read_text())
+    fields["back_end"] |= spoilt
+    file.write_text(json.dumps(fields))
+    with pytest.raises(DejavoxError, match="not a calibration that this version reads"):
+        Checker(toy.MODEL, file, enrol, b"")
+
+
+def test_limits_are_set_on_speakers_whom_the_back_end_has_not_seen(tmp_path):
+    clips, plan = read_corpus(toy.write_speakers(tmp_path, range(24))), Plan(passes=3)
+    study = Study(clips, toy.MODEL, ["verification"], plan, cache=tmp_path, progress=lambda _: None)
+    whole, used = study.back_ends.whole, study.back_ends.for_enrolment
+    assert all(used(claim.enrolments[0]) != whole for claim in study.seen.genuine)
+    assert all(used(claim.enrolments[0]) == whole for claim in study.held_out.genuine)
+    assert calibrate(study, "verification", published=False).calibration.back_end == whole
