@@ -82,9 +82,15 @@ STRAIGHT_TOLERANCE_FRAMES = 0.7
 """Frames from that line. A path moves in whole frames, so even a copy's is not exactly on it."""
 
 SHIFT_GAIN = 120
-"""Score that a query must gain against a rejected one when its pitch may move, to be a copy.
+"""Score that a query must gain against a rejected one, when its pitch or its order may change.
 
-Fewer than one genuine repeat in 1,000 gains this much, and over half of copies whose speed wavers.
+About one repeat in 100 by a practised speaker gains this much, and most copies whose speed wavers.
+"""
+
+SHIFT_SHARE = 0.125
+"""Of a perfect copy's score. A long clip must gain this much, since it has more chances to.
+
+A caller who says the same few words in a new order each time gains most.
 """
 
 SHIFTED_COPIES = 3

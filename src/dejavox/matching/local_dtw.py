@@ -27,9 +27,8 @@ from dejavox.features.signature import Signature, SignatureWords
 
 # The compiled loops keep scores as whole sixteenths.
 _AGREE, _DISAGREE, MARKED, _STEP = 16, 20, 3, 36 * 16
-# A disguised copy keeps time less well, so it pays less for a step. If its pieces have been
-# reordered, it also jumps from the end of one to the start of another.
-_LOOSE_STEP, _JUMP = 16 * 16, 20 * 16
+# A disguised copy keeps time less well, so it pays less for a step.
+_LOOSE_STEP = 16 * 16
 _FRAME_BITS = 24
 
 _Words = NDArray[np.int64]
@@ -73,8 +72,13 @@ def align(new: Signature, old: Signature) -> Alignment:
 
 
 def score_of_best_frames(versions: _Words, old: Signature) -> float:
-    """The score if the path may jump, and take each new frame from any version of it."""
+    """The score if the path may take each new frame from any version of it."""
     return _score_of_best_frames(versions, signature.words(old)) / _AGREE
+
+
+def score_in_any_order(versions: _Words, old: Signature) -> float:
+    """The score if each old frame may lie against any frame of one version, or against none."""
+    return _score_in_any_order(versions, signature.words(old)) / _AGREE
 
 
 @compiled
@@ -142,7 +146,19 @@ def _score_of_best_frames(versions: _Words, old_frames: SignatureWords) -> int:
             top = max(top, _advance(new, old, j, before, row, _LOOSE_STEP)[0])
             for i in range(width):
                 after[i] = max(after[i], row[i])
-        before = np.maximum(after, top - _JUMP)
+        before = after
+    return top
+
+
+@compiled
+def _score_in_any_order(versions: _Words, old_frames: SignatureWords) -> int:
+    old, width, top = expand(old_frames), versions.shape[2] + 2, 0
+    no_path, row = np.zeros(width, np.int64), np.zeros(width, np.int64)
+    for new in versions:
+        total = 0
+        for j in range(len(old_frames)):
+            total += _advance(new, old, j, no_path, row, _STEP)[0]
+        top = max(top, total)
     return top
 
 

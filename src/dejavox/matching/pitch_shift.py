@@ -1,11 +1,12 @@
-"""Scores two signatures as if one could be moved in pitch and reordered, frame by frame.
+"""Scores two signatures as if one could be moved in pitch, and then also as if it were reordered.
 
 A change of speed moves every harmonic, so the local DTW sees little of a copy whose speed wavers,
-and only one piece of a copy that has been reordered. Undoing both recovers much of its score. A
+and only one piece of a copy that has been reordered. Undoing that recovers much of its score. A
 person's repeat gains far less, because its harmonics also rise and fall differently.
 """
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,10 +23,19 @@ _RATIOS = np.exp(0.03 * np.arange(-7, 8))
 _CLEAR_SIGN = 0.3
 
 
-def score(new: Signature, old: Signature) -> float:
-    """The cost is 15 times that of the local DTW, so cut long clips."""
+class Scores(NamedTuple):
+    in_order: float
+    """Each frame may move by its own amount."""
+    in_any_order: float
+    """Every frame moves by the same amount."""
+
+
+def scores(new: Signature, old: Signature) -> Scores:
+    """The cost is 30 times that of the local DTW, so cut long clips."""
     moved = _moved(signature.unpack(new), *_sources())
-    return local_dtw.score_of_best_frames(moved, old)
+    return Scores(
+        local_dtw.score_of_best_frames(moved, old), local_dtw.score_in_any_order(moved, old)
+    )
 
 
 @functools.cache

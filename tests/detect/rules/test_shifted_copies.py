@@ -1,11 +1,19 @@
 """Rejected copies whose speed wavers, so that their harmonics no longer line up."""
 
+import functools
+from collections import defaultdict
+
+import numpy as np
+
 from dejavox.audio import effects
 from dejavox.features.analysis import analyse
 from dejavox.lab import disguises
+from dejavox.lab.corpus import distinct, read_corpus
 from dejavox.matching import local_dtw, pitch_shift
 from tests.detect.rules.switches import HUGE, fails_without
 from tests.detect.rules.traffic import Detector, new_rng, voice
+from tests.support import need
+from tests.support.speech import CORPUS
 
 
 def kinds_from(clips, accepted=False):
@@ -23,7 +31,7 @@ def test_moving_the_pitch_back_recovers_most_of_a_faster_copys_score():
     slow, fast = (analyse(x).clip.signature for x in at_speeds((0.95, 1.05)))
     itself, straight = (peak.score for peak in local_dtw.peaks(slow, [slow, fast]))
     assert straight < itself / 8
-    assert pitch_shift.score(slow, fast) > itself / 3
+    assert pitch_shift.scores(slow, fast).in_order > itself / 3
 
 
 @fails_without(SHIFT_GAIN=HUGE, SHIFTED_COPIES=HUGE)
@@ -36,8 +44,9 @@ def test_rejected_copies_whose_speed_wavers_are_probing_within_six_queries():
     assert kinds_from(disguises.wavering(voice(1, 1.2), rng, []) for _ in range(6)) == {"probing"}
 
 
+@fails_without(SHIFT_SHARE=HUGE)
 def test_rejected_copies_in_reordered_pieces_at_different_speeds_are_probing():
-    rng, reordered = new_rng(), disguises.reordering(200)
+    rng, reordered = new_rng(), disguises.reordering(100)
     clips = at_speeds((0.9, 1.06, 0.94, 1.1, 0.98, 1.02))
     assert kinds_from(reordered(x, rng, []) for x in clips) == {"probing"}
 
@@ -51,6 +60,33 @@ def test_three_repeats_with_one_tune_at_different_pitches_are_not_enough():
     assert not kinds_from(at_speeds((0.9, 1, 1.1)))
 
 
-@fails_without(SHIFT_GAIN=0)
 def test_rejected_calls_that_are_no_copies_page_nobody():
     assert not kinds_from(voice(n, 1.2) for n in range(10))
+
+
+@functools.cache
+def takes_of_each_word():
+    """For each of the practised speakers, without the silence around the words."""
+    repeats = CORPUS.with_name("repeats")
+    need(repeats.is_dir(), "the speech corpus in ../shared/repeats")
+    takes = defaultdict(lambda: defaultdict(list))
+    for clip in distinct(read_corpus(repeats)):
+        if clip.set == "commands" and (len(own := takes[clip.speaker]) < 16 or clip.phrase in own):
+            x = clip.samples()
+            first, *_, last = np.flatnonzero(np.abs(x) > np.abs(x).max() / 10)
+            own[clip.phrase].append(x[max(first - 400, 0) : last + 400])
+    return [list(own.values()) for own in takes.values()]
+
+
+@fails_without(SHIFT_GAIN=0)
+def test_a_caller_who_is_rejected_ten_times_on_one_word_pages_nobody():
+    assert not any(kinds_from(takes) for words in takes_of_each_word() for takes in words)
+
+
+@fails_without(SHIFT_SHARE=0)
+def test_a_rejected_caller_who_reads_out_four_words_in_ever_new_orders_pages_nobody():
+    rng = new_rng()
+    for words in takes_of_each_word():
+        for first in range(0, len(words), 4):
+            calls = zip(*words[first : first + 4], strict=False)
+            assert not kinds_from(np.concatenate([c[i] for i in rng.permutation(4)]) for c in calls)

@@ -5,7 +5,9 @@ rejected a few queries at the account. Every search for an adversarial example b
 """
 
 from dejavox import thresholds
+from dejavox.features.signature import Signature
 from dejavox.matching import local_dtw, pitch_shift
+from dejavox.matching.local_dtw import Peak
 from dejavox.stages.cluster.rows import Row
 
 # Frames: 2 s. Any longer costs more, and gives unrelated speech more chances to score.
@@ -18,15 +20,23 @@ def find(row: Row, rejected: list[Row]) -> list[Row]:
         return []
     peaks = local_dtw.peaks(row.clip.signature, [other.clip.signature for other in rejected])
     repeats = max(sum(peak.score >= thresholds.ALIKE_SCORE for peak in peaks) - 1, 0)
-    needed = thresholds.SHIFT_GAIN + thresholds.SCORE_PER_REPEAT * repeats
+    by_chance = thresholds.SCORE_PER_REPEAT * repeats
     ranked = sorted(zip(rejected, peaks, strict=True), key=lambda pair: -pair[1].score)
     found: list[Row] = []
     for tried, (other, peak) in enumerate(ranked):
         if tried - len(found) > thresholds.SHIFTED_COPIES:
             break
         new, old = row.clip.cut(peak.new_end, _FRAMES), other.clip.cut(peak.old_end, _FRAMES)
-        if pitch_shift.score(new.signature, old.signature) - peak.score >= needed:
+        if _margin(new.signature, old.signature, peak) >= by_chance:
             found.append(other)
         if len(found) == thresholds.SHIFTED_COPIES:
             return list({other.entry.cluster: other for other in found}.values())
     return []
+
+
+def _margin(new: Signature, old: Signature, peak: Peak) -> float:
+    """The two gains are never added, since a caller who reads out digits has some of each."""
+    in_order, in_any_order = pitch_shift.scores(new, old)
+    perfect = min(local_dtw.peaks(clip, [clip])[0].score for clip in (new, old))
+    needed = max(thresholds.SHIFT_GAIN, thresholds.SHIFT_SHARE * perfect)
+    return max(in_order - peak.score, in_any_order - in_order) - needed

@@ -117,5 +117,5 @@ def warm_up(rules: Rules) -> None:
         clip = Clip(frames, b"\x80" * 64 + hashlib.shake_128().digest(1_024))
         waveform.correlate(clip, [clip], local_dtw.peaks(frames, [frames]))
         shared_audio.overlap(clip, clip)
-        pitch_shift.score(frames, frames)
+        pitch_shift.scores(frames, frames)
         timing.keeps_time(frames, frames, local_dtw.align(frames, frames))
