@@ -28,7 +28,9 @@ def speakers(count, rng):
 def test_it_tells_new_speakers_apart_through_a_shared_offset_and_a_noisy_direction():
     rng = np.random.default_rng(0)
     seen, new = speakers(40, rng), speakers(40, rng)
-    fitted = fit_back_end({VARIANT: np.vstack(seen)}, [str(n // 4) for n in range(160)])
+    fitted = fit_back_end(
+        {VARIANT: np.stack([np.vstack(seen)] * 2)}, [str(n // 4) for n in range(160)]
+    )
     centre, directions = fitted.under(VARIANT)
 
     def recognised(centre, directions):
@@ -39,8 +41,18 @@ def test_it_tells_new_speakers_apart_through_a_shared_offset_and_a_noisy_directi
     assert abs(score(new[:-1, 0], new[1:, 0], centre, directions).mean()) < 0.1
 
 
+def test_a_direction_that_a_new_draw_moves_is_shrunk_more_than_one_that_new_words_move():
+    rng, draws = np.random.default_rng(0), np.zeros((2, 400, WIDTH))
+    draws[..., 0], draws[..., 1] = rng.normal(0, 0.7, (2, 400)), rng.normal(0, 1, 400)
+    _, directions = fit_back_end({VARIANT: draws}, [str(n // 8) for n in range(400)]).under(VARIANT)
+    by_draw, by_words, *others = 1 - np.square(directions).sum(axis=0)
+    assert by_draw < by_words / 2 and min(others) == pytest.approx(1)
+
+
 def test_speakers_whose_takes_never_differ_give_a_back_end_that_only_centres():
-    fitted = fit_back_end({VARIANT: np.eye(2).repeat(2, axis=0)}, ["a", "a", "b", "b"])
+    fitted = fit_back_end(
+        {VARIANT: np.stack([np.eye(2).repeat(2, axis=0)] * 2)}, ["a", "a", "b", "b"]
+    )
     assert fitted.centres == {VARIANT: [0.5, 0.5]} and not np.any(fitted.directions)
 
 

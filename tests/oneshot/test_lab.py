@@ -183,9 +183,7 @@ def test_the_second_victim_tells_unseen_speakers_apart_and_can_be_fooled(tmp_pat
     assert weak.reached
 
 
-@pytest.mark.parametrize(
-    "name", ["shift", "cut chunks", "drop 5-15 chunks", "reverse", "gate", "deep gate"]
-)
+@pytest.mark.parametrize("name", ["shift", "cut chunks", "drop 5-15 chunks", "reverse", "gate"])
 def test_the_adaptive_attacker_sees_the_real_distortion(name):
     need(importlib.util.find_spec("torch"), "the lab extra")
     import torch

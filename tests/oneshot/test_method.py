@@ -130,8 +130,8 @@ def test_a_query_is_flagged_by_either_its_drop_or_its_distorted_score(plain, dis
     assert (rule.margin(np.array([[plain, distorted, distorted]])) < 0) == is_flagged
 
 
-@pytest.mark.parametrize("name", ["deep gate", "bury 12 dB"])
-def test_added_silence_does_not_soften_a_harsh_distortion(name):
+def test_added_silence_does_not_soften_a_harsh_distortion():
+    name = "bury 12 dB"
     padded = made(name, np.pad(SPEECH, (0, 9 * len(SPEECH))))[: len(SPEECH)]
     assert rms(padded - SPEECH) == pytest.approx(rms(made(name) - SPEECH), rel=0.05)
 

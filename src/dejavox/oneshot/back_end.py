@@ -3,7 +3,7 @@
 A harsh distortion moves every embedding the same way, so that strangers score nearly as well as the
 speaker. The back end takes that shared part out. It then shrinks the directions in which one
 speaker's embeddings differ, which is within-class covariance normalisation (Hatch et al., 2006).
-Those include the directions that added noise moves most, and so the cheapest ones for an attacker.
+It shrinks most those that a new draw of the noise moves, since a perturbation moves them cheaply.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,8 +15,10 @@ from msgspec import Struct
 
 from dejavox.oneshot.models import Embeddings
 
-# A few hundred trials show no more directions than this.
-_DIRECTIONS = 64
+# How many times over the variance between draws counts, beside that between utterances.
+_DRAW_WEIGHT = 10
+# In all the directions together. This keeps the calibration of a very wide model under 6 MB.
+_MOST_NUMBERS = 2**18
 _DECIMALS = 5
 
 _Array = TypeVar("_Array", bound=Any)
@@ -55,14 +57,16 @@ def score(query: _Array, enrolment: _Array, centre: _Array, directions: _Array) 
 
 
 def fit_back_end(embeddings: Mapping[str, Embeddings], speakers: Sequence[str]) -> BackEnd:
-    """`embeddings` has, for each variant, a row for each utterance in `speakers`."""
-    table, names = np.array(list(embeddings.values()), np.float64), np.array(speakers)
-    is_same = names[:, None] == names
-    within = np.vstack([*(table - is_same / is_same.sum(axis=1, keepdims=True) @ table)])
+    """For each variant, `embeddings` has shape (2 draws, utterances, dimensions)."""
+    draws, names = np.array(list(embeddings.values()), np.float64), np.array(speakers)
+    table, is_same = draws.mean(axis=1), names[:, None] == names
+    by_utterance = table - is_same / is_same.sum(axis=1, keepdims=True) @ table
+    by_draw = (draws[:, 0] - draws[:, 1]) * np.sqrt(_DRAW_WEIGHT / 2)
+    within = np.vstack([*by_utterance, *by_draw])
     _, spreads, axes = np.linalg.svd(within, full_matrices=False)
     # The mean variance is added to each, since a small corpus makes some seem far too steady.
     mean_variance = np.square(spreads).sum() / table.shape[2] + 1e-20
     kept = np.sqrt(mean_variance / (mean_variance + np.square(spreads)))
-    directions = (axes * np.sqrt(1 - kept)[:, None])[:_DIRECTIONS]
+    directions = (axes * np.sqrt(1 - kept)[:, None])[: _MOST_NUMBERS // table.shape[2]]
     centres = dict(zip(embeddings, table.mean(axis=1).round(_DECIMALS).tolist(), strict=True))
     return BackEnd(centres, directions.round(_DECIMALS).tolist())

@@ -24,21 +24,21 @@ from numpy.typing import NDArray
 from dejavox.audio import RATE, Samples, effects
 from dejavox.audio.effects import as_samples
 from dejavox.errors import needs_extra
-from dejavox.oneshot import gates
 
 UNDISTORTED = "none"
 BOTH = "both: "
+BURIED_SNRS_DB = (5, 8, 12)
 
 _FRAME, _HOP = 512, 256
 # Anything shorter is padded, so that every distortion has a few frames to work on.
 _SHORTEST = 4 * _FRAME
+# A frame counts as a pause from about 15 dB under the loud ones.
+_PAUSE = 0.03
 
 
 class Setting(NamedTuple):
     kind: str
     apply: Callable[[Samples, Generator], Samples]
-    gate_db: float | None = None
-    """For a setting that is `gates.gate`, its level."""
 
 
 def distort(x: Samples, variant: str, rng: Generator) -> Samples:
@@ -98,6 +98,15 @@ def _smooth(x: Samples, rng: Generator, width: int) -> Samples:
 
 def _noise(x: Samples, rng: Generator, snr_db: float) -> Samples:
     return effects.noise(x, snr_db, rng)
+
+
+def _bury(x: Samples, rng: Generator, snr_db: float) -> Samples:
+    """White noise, that far under the speech. Pauses are left out, or silence would soften it."""
+    power = np.square(x[: len(x) // _HOP * _HOP]).reshape(-1, _HOP).mean(axis=1)
+    loud = power @ power / (power.sum() + 1e-30)
+    is_speech = power / (power + _PAUSE * loud + 1e-30)
+    level = np.sqrt(power @ is_speech / (is_speech.sum() + 1e-30))
+    return _dither(x, rng, level * 10 ** (-snr_db / 20))
 
 
 def _dither(x: Samples, rng: Generator, sigma: float) -> Samples:
@@ -252,7 +261,5 @@ SETTINGS = {
     "reverse": _setting("Reorder", _reverse),
     "gate": _setting("Gate", _gate, -10),
     "waver": _setting("Gain", _waver, 6),
-    "deep gate": _setting("Gate", gates.gate, -2)._replace(gate_db=-2),
-    "bury 5 dB": _setting("Noisifier", gates.bury, 5),
-    "bury 12 dB": _setting("Noisifier", gates.bury, 12),
+    **{f"bury {snr_db} dB": _setting("Noisifier", _bury, snr_db) for snr_db in BURIED_SNRS_DB},
 }

@@ -9,7 +9,7 @@ from scipy.special import ndtr
 from sklearn.model_selection import GroupKFold
 from sklearn.svm import OneClassSVM
 
-from dejavox.oneshot.distortions import BOTH, SETTINGS, steps
+from dejavox.oneshot.distortions import BOTH, BURIED_SNRS_DB, SETTINGS, steps
 from dejavox.oneshot.rules import (
     PUBLISHED_VARIANTS,
     EarlyStop,
@@ -25,7 +25,8 @@ _FIXED = (
     *("quantise 7 bits", "quantise 8 bits", "8-bit FLAC", "MP3", "resample 8 kHz", "clip 30%"),
     *("band 100-4000 Hz", "smooth 5 samples", "first 50%", "first 80%", "reverse", "gate"),
 )
-_LEFT_OUT = ("dither", "deep gate", "bury 5 dB", "bury 12 dB")
+_BURIED = tuple(f"bury {snr_db} dB" for snr_db in BURIED_SNRS_DB)
+_LEFT_OUT = ("dither", *_BURIED)
 POOL = (
     *(f"shift + {name}" if name in _FIXED else name for name in SETTINGS if name not in _LEFT_OUT),
     *(f"shift + {name}" for name in ("cut chunks", "faster tempo", "noise 10 dB")),
@@ -34,9 +35,9 @@ POOL = (
 """The variants to choose from where the enrolments are out of reach, as at a scoring service."""
 
 HARSH_POOL = tuple(
-    f"{BOTH}{moved} + {stripped}"
+    f"{BOTH}{moved} + {buried}"
     for moved in ("shuffle 300 ms", "shuffle 100 ms", "shift + faster tempo", "shift + reverse")
-    for stripped in ("bury 5 dB", "bury 12 dB", "bury 12 dB + deep gate")
+    for buried in _BURIED
 )
 """The variants to choose from where the enrolments can be distorted too.
 
@@ -93,22 +94,23 @@ def fit_linear(
     false_flags: float,
 ) -> Linear:
     """The limits come from speakers left out in turn, since a rule flatters those it has seen."""
-    unseen = []
+    floor, unseen = lowest(genuine[:, 0], false_flags * _FLOOR_SHARE), np.empty(len(genuine))
     for seen, left_out in GroupKFold(min(FOLDS, len({*speakers}))).split(genuine, None, speakers):
         own = genuine[:, choose(genuine[seen])]
         sums = own @ _two_tests(own[seen])
-        z = (sums[left_out] - sums[seen].mean(axis=0)) / (sums[seen].std(axis=0) + 1e-12)
-        unseen += list(z.min(axis=1))
+        z = (sums - sums.mean(axis=0)) / (sums.std(axis=0) + 1e-12)
+        unseen[left_out] = z[left_out].min(axis=1)
+    # A poor trial often fails several tests, and is still only one false flag.
+    unseen[genuine[:, 0] < floor] = unseen.min()
     columns = choose(genuine)
     tests = _two_tests(genuine[:, columns])
-    sums = genuine[:, columns] @ tests
-    lowest_z = lowest(np.array(unseen), false_flags * (1 - _FLOOR_SHARE))
+    sums, lowest_z = genuine[:, columns] @ tests, lowest(unseen, false_flags)
     distorted_floor, least = (sums.mean(axis=0) + sums.std(axis=0) * lowest_z).tolist()
     return Linear(
         variants=tuple(pool[c - 1] for c in columns[1:]),
         weights=tuple(tests[:, 1].tolist()),
         least=least,
-        floor=lowest(genuine[:, 0], false_flags * _FLOOR_SHARE),
+        floor=floor,
         distorted_floor=distorted_floor,
     )
 

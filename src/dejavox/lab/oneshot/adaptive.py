@@ -10,7 +10,6 @@ from torch.nn.functional import normalize, pad
 
 from dejavox.audio import Samples
 from dejavox.lab.oneshot.attacks import Chase, Search, as_sent, gradient
-from dejavox.oneshot import gates
 from dejavox.oneshot.distortions import UNDISTORTED, Setting, steps
 from dejavox.oneshot.rules import Linear
 
@@ -61,15 +60,13 @@ def adaptive(rule: Linear, threshold: float, snr_db: float, count: int) -> Searc
 
 
 def through(setting: Setting, batch: Tensor, seed: int) -> Tensor:
-    """One draw for the batch. Gradients follow gates and samples that move, and else pass by."""
+    """One draw for the batch. Gradients follow samples that move, and else pass by."""
 
     def apply(x: Samples) -> Samples:
         return setting.apply(x, np.random.default_rng(seed))
 
     length = batch.shape[1]
     ramp = np.arange(1, length + 1, dtype=np.float32)
-    if setting.gate_db is not None:
-        return _gate(batch, setting.gate_db)
     if setting.kind in _MOVERS:
         return pad(batch, (1, 0))[:, apply(ramp).astype(int)]
     if setting.kind in _STRETCHERS:
@@ -79,11 +76,3 @@ def through(setting: Setting, batch: Tensor, seed: int) -> Tensor:
         return batch[:, np.minimum(starts + at % _BLOCK, length - 1)]
     made = np.stack([np.resize(apply(x), length) for x in batch.detach().cpu().numpy()])
     return batch + (batch.new_tensor(made) - batch).detach()
-
-
-def _gate(batch: Tensor, level_db: float) -> Tensor:
-    length, window = batch.shape[1], torch.hann_window(gates.FRAME, device=batch.device)
-    padded, sizes = pad(batch, (0, -length % gates.HOP)), (gates.FRAME, gates.HOP)
-    spectrum = padded.stft(*sizes, window=window, pad_mode="constant", return_complex=True)
-    kept = spectrum * gates.gains(spectrum.real.square() + spectrum.imag.square(), level_db)
-    return torch.istft(kept, *sizes, window=window, length=length)

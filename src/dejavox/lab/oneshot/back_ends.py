@@ -30,14 +30,15 @@ class BackEnds:
     def _without(self, fold: int | None) -> BackEnd:
         if fold not in self._fitted:
             rows = [n for n, c in enumerate(self._seen) if self._folds[c.enrolments[0]] != fold]
-            kept = {variant: table[rows] for variant, table in self._embeddings.items()}
+            kept = {variant: table[:, rows] for variant, table in self._embeddings.items()}
             self._fitted[fold] = fit_back_end(kept, [self._seen[n].person for n in rows])
         return self._fitted[fold]
 
     @cached_property
     def _embeddings(self) -> dict[str, Embeddings]:
         rng = np.random.default_rng(self._seed)
-        return {
-            variant: self._model.embed([distort(c.samples, variant, rng) for c in self._seen])
-            for variant in HARSH_POOL
-        }
+
+        def draw(variant: str) -> Embeddings:
+            return self._model.embed([distort(c.samples, variant, rng) for c in self._seen])
+
+        return {variant: np.stack([draw(variant), draw(variant)]) for variant in HARSH_POOL}
