@@ -7,7 +7,8 @@ from aiokafka import ConsumerRecord
 
 from dejavox.errors import DejavoxError
 from dejavox.settings import Settings
-from dejavox_streams import connection, facts, provision, rights
+from dejavox_streams import connection, facts, new_topics, rights
+from dejavox_streams.survey import survey_topics
 from dejavox_streams.topics import Topics
 
 
@@ -26,14 +27,14 @@ async def check_topics(settings: Settings) -> TopicReport:
     async with connection.admin(settings) as admin:
         if lacking := await rights.lacking(admin, topics.plan(1, 1), groups):
             return TopicReport([f"This user lacks {right}." for right in lacking], is_denied=True)
-        found = await provision.survey(admin, settings, await facts.read(settings))
+        found = await survey_topics(admin, settings, await facts.read(settings))
         faults, risks, notes = found.judgement
         missing = [f"The topic {topic.name} does not exist." for topic in found.missing]
         problems = missing + found.wrong_partitions + faults + risks
         if problems != missing or not missing:
             return TopicReport(problems, notes)
         try:
-            _, reasons = await provision.propose(admin, found.missing, settings)
+            _, reasons = await new_topics.propose(admin, found.missing, settings)
         except DejavoxError as error:
             return TopicReport(problems, [*notes, str(error)])
         return TopicReport(problems, notes + reasons, self_mending=True)

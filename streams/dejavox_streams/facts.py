@@ -17,6 +17,7 @@ from dejavox.settings import Settings
 from dejavox.state.deployment import Deployment, History
 from dejavox_schemas.internal import FORMAT
 from dejavox_streams import connection, provision, shared_settings
+from dejavox_streams.survey import Survey, survey_topics
 from dejavox_streams.topic_policy import retention_ms
 from dejavox_streams.topics import Topics
 
@@ -70,12 +71,12 @@ async def unlock(settings: Settings) -> History:
     return _unlock(offers, settings)
 
 
-async def survey(settings: Settings, facts: Deployment) -> provision.Survey:
+async def survey(settings: Settings, facts: Deployment) -> Survey:
     async with connection.admin(settings) as admin:
-        return await provision.survey(admin, _with_window(settings, facts), facts)
+        return await survey_topics(admin, _with_window(settings, facts), facts)
 
 
-async def keep_alive(settings: Settings, found: provision.Survey) -> None:
+async def keep_alive(settings: Settings, found: Survey) -> None:
     """Where the cluster keeps no record for ever, write the facts again long before they go."""
     kept_ms = retention_ms({"retention.ms": "-1"} | found.actual[Topics(settings).deployment])
     while kept_ms < math.inf:

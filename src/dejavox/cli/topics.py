@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterator
 from dejavox.cli import config
 from dejavox.cli.terminal import printable, say
 from dejavox.settings import Settings
-from dejavox_streams import checkup, facts, provision
+from dejavox_streams import checkup, facts, new_topics, provision
+from dejavox_streams.survey import Survey
 from dejavox_streams.topics import DEFAULT_PARTITIONS, Topic, Topics
 
 
@@ -49,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-async def _create(settings: Settings) -> provision.Survey:
+async def _create(settings: Settings) -> Survey:
     if known := await facts.read(settings):
         facts.require_agreement(settings, known, only="window")
     found = await provision.create_topics(settings, known)
@@ -65,7 +66,7 @@ def _script(settings: Settings, principal: str, command_config: str | None) -> I
     yield from (f"# {row}" for row in _table(plan, topics.users))
     yield "set -e"
 
-    replication, durable = provision.durability(settings, brokers=3)
+    replication, durable = new_topics.durability(settings, brokers=3)
     yield f"\n# {replication} replicas. --replication sets another number."
     for topic in plan:
         if topic.name not in topics.users:

@@ -71,7 +71,7 @@ class Gallery:
     def scoring(self, name: str, variant: str) -> tuple[Embeddings, Embeddings, Embeddings] | None:
         """What `back_end.score` needs beside the query. None where the score is a dot product."""
         fitted = self._back_end_for(name) if variant.startswith(BOTH) else None
-        return fitted and (self.enrolments(variant)[name], *fitted.under(variant))
+        return (self.enrolments(variant)[name], *fitted.under(variant)) if fitted else None
 
     def score(
         self, claims: Sequence[tuple[Samples, str]], variants: Sequence[str] = ()
