@@ -9,8 +9,9 @@ from dejavox import DejavoxError
 from dejavox.lab.corpus import read_corpus
 from dejavox.lab.oneshot.calibrate import calibrate
 from dejavox.lab.oneshot.study import Plan, Study
-from dejavox.oneshot.back_end import BackEnd, fit_back_end, score
+from dejavox.oneshot.back_end import BackEnd, fit_back_end, pack, score
 from dejavox.oneshot.checker import Checker, Trial
+from dejavox.oneshot.fitting import HARSH_POOL
 from dejavox.oneshot.rules import Linear
 from tests.oneshot import toy
 
@@ -53,7 +54,8 @@ def test_speakers_whose_takes_never_differ_give_a_back_end_that_only_centres():
     fitted = fit_back_end(
         {VARIANT: np.stack([np.eye(2).repeat(2, axis=0)] * 2)}, ["a", "a", "b", "b"]
     )
-    assert fitted.centres == {VARIANT: [0.5, 0.5]} and not np.any(fitted.directions)
+    centre, directions = fitted.under(VARIANT)
+    assert centre.tolist() == [0.5, 0.5] and not directions.any()
 
 
 @pytest.fixture
@@ -69,18 +71,33 @@ def test_the_checker_scores_with_the_calibrations_back_end(enrol, tmp_path):
     trial, nothing = Trial(toy.speech(1), "s1", b""), [[0.0] * WIDTH]
     (voice,) = toy.Model().embed([toy.speech(1, 7)]).tolist()
     for centre, outcome in ((nothing[0], "passed"), (voice, "flagged")):
-        file = write_rule(tmp_path / "rule.json", BackEnd({VARIANT: centre}, nothing))
+        file = write_rule(tmp_path / "rule.json", BackEnd({VARIANT: pack(centre)}, pack(nothing)))
         assert Checker(toy.MODEL, file, enrol, b"").check([trial])[0].outcome == outcome
 
 
-@pytest.mark.parametrize("spoilt", [{"centres": {}}, {"directions": []}, {"directions": [[1]]}])
+@pytest.mark.parametrize(
+    "spoilt",
+    [
+        {"centres": {}},
+        {"centres": {"other": "AAA="}},
+        {"centres": {VARIANT: ""}},
+        {"directions": "AAA="},
+    ],
+)
 def test_a_spoilt_back_end_is_refused(enrol, tmp_path, spoilt):
-    file = write_rule(tmp_path / "rule.json", BackEnd({VARIANT: [0] * WIDTH}, [[0] * WIDTH]))
+    file = write_rule(tmp_path / "rule.json", BackEnd({VARIANT: pack([0] * WIDTH)}, b""))
     fields = json.loads(file.read_text())
     fields["back_end"] |= spoilt
     file.write_text(json.dumps(fields))
     with pytest.raises(DejavoxError, match="not a calibration that this version reads"):
         Checker(toy.MODEL, file, enrol, b"")
+
+
+def test_the_calibration_of_a_wide_model_fits_in_a_kubernetes_secret(tmp_path):
+    rng = np.random.default_rng(0)
+    embeddings = {v: rng.normal(0, 0.03, (2, 20, 1_024)) for v in (VARIANT, *HARSH_POOL)}
+    fitted = fit_back_end(embeddings, [str(n // 2) for n in range(20)])
+    assert write_rule(tmp_path / "rule.json", fitted).stat().st_size < 0.8 * 2**20
 
 
 def test_limits_are_set_on_speakers_whom_the_back_end_has_not_seen(tmp_path):

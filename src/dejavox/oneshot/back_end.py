@@ -12,36 +12,39 @@ from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import ArrayLike
 
 from dejavox.oneshot.models import Embeddings
 
 # How many times over the variance between draws counts, beside that between utterances.
 _DRAW_WEIGHT = 10
-# In all the directions together. This keeps the calibration of a very wide model under 6 MB.
+# In all the directions together. A calibration must fit in a Kubernetes Secret, which holds 1 MiB.
 _MOST_NUMBERS = 2**18
-_DECIMALS = 5
+_HALF = np.dtype("<f2")
 
 _Array = TypeVar("_Array", bound=Any)
 
 
 class BackEnd(Struct, frozen=True, dict=True, forbid_unknown_fields=True):
-    centres: dict[str, list[float]]
+    """Its numbers are little-endian floats of 16 bits."""
+
+    centres: dict[str, bytes]
     """For each variant, the mean embedding of many speakers."""
-    directions: list[list[float]]
-    """The square of each one's length is the share of it that is taken out of an embedding."""
+    directions: bytes
+    """End to end. The square of each one's length is the share of it that an embedding loses."""
 
     def __post_init__(self) -> None:
-        widths = {len(row) for row in (*self.centres.values(), *self.directions)}
-        if not self.directions or len(widths) > 1:
-            raise ValueError("the back end needs directions and centres, all of one length")
+        if len({*map(len, self.centres.values())}) != 1 or not np.isfinite(self._matrix).all():
+            raise ValueError("the back end is damaged")
 
     def under(self, variant: str) -> tuple[Embeddings, Embeddings]:
         """The centre and the directions, for `score`."""
-        return np.array(self.centres[variant], np.float32), self._matrix
+        return _unpack(self.centres[variant]), self._matrix
 
     @cached_property
     def _matrix(self) -> Embeddings:
-        return np.array(self.directions, np.float32)
+        centre, *_ = self.centres.values()
+        return _unpack(self.directions).reshape(-1, len(_unpack(centre)))
 
 
 def score(query: _Array, enrolment: _Array, centre: _Array, directions: _Array) -> _Array:
@@ -68,5 +71,13 @@ def fit_back_end(embeddings: Mapping[str, Embeddings], speakers: Sequence[str]) 
     mean_variance = np.square(spreads).sum() / table.shape[2] + 1e-20
     kept = np.sqrt(mean_variance / (mean_variance + np.square(spreads)))
     directions = (axes * np.sqrt(1 - kept)[:, None])[: _MOST_NUMBERS // table.shape[2]]
-    centres = dict(zip(embeddings, table.mean(axis=1).round(_DECIMALS).tolist(), strict=True))
-    return BackEnd(centres, directions.round(_DECIMALS).tolist())
+    centres = dict(zip(embeddings, map(pack, table.mean(axis=1)), strict=True))
+    return BackEnd(centres, pack(directions))
+
+
+def pack(numbers: ArrayLike) -> bytes:
+    return np.asarray(numbers, _HALF).tobytes()
+
+
+def _unpack(packed: bytes) -> Embeddings:
+    return np.frombuffer(packed, _HALF).astype(np.float32)
