@@ -2,7 +2,7 @@
 
 A harsh distortion moves every embedding the same way, so that strangers score nearly as well as the
 speaker. The back end takes that shared part out. It then shrinks the directions in which one
-speaker's embeddings differ, which is within-class covariance normalisation (Hatch et al., 2006).
+speaker's embeddings differ, which is within-class covariance normalisation (WCCN).
 It shrinks most those that a new draw of the noise moves, since a perturbation moves them cheaply.
 """
 
@@ -61,9 +61,10 @@ def score(query: _Array, enrolment: _Array, centre: _Array, directions: _Array) 
 
 def fit_back_end(embeddings: Mapping[str, Embeddings], speakers: Sequence[str]) -> BackEnd:
     """For each variant, `embeddings` has shape (2 draws, utterances, dimensions)."""
-    draws, names = np.array(list(embeddings.values()), np.float64), np.array(speakers)
-    table, is_same = draws.mean(axis=1), names[:, None] == names
-    by_utterance = table - is_same / is_same.sum(axis=1, keepdims=True) @ table
+    draws = np.array(list(embeddings.values()), np.float64)
+    table, names = draws.mean(axis=1), np.array(speakers)
+    means = {name: table[:, names == name].mean(axis=1) for name in {*speakers}}
+    by_utterance = table - np.stack([means[name] for name in speakers], axis=1)
     by_draw = (draws[:, 0] - draws[:, 1]) * np.sqrt(_DRAW_WEIGHT / 2)
     within = np.vstack([*by_utterance, *by_draw])
     _, spreads, axes = np.linalg.svd(within, full_matrices=False)
