@@ -49,7 +49,8 @@ through them survives them with a far quieter perturbation.
 _MOST_OF_A_KIND = 3
 _SURVIVORS = 0.95
 FOLDS = 5
-# Of the false flags that a rule may raise.
+# Of the false flags that a rule may raise. The other tests get the rest. They often flag the same
+# trials as the floor does, which leaves room for new speakers who do worse than the seen ones.
 _FLOOR_SHARE = 1 / 3
 # From the most cautious early stop down to 95% confidence, which no budget of passes may go under.
 _STANDARD_ERRORS = np.linspace(4, 1.65, 48).round(2).tolist()
@@ -94,23 +95,21 @@ def fit_linear(
     false_flags: float,
 ) -> Linear:
     """The limits come from speakers left out in turn, since a rule flatters those it has seen."""
-    floor, unseen = lowest(genuine[:, 0], false_flags * _FLOOR_SHARE), np.empty(len(genuine))
+    unseen = np.empty(len(genuine))
     for seen, left_out in GroupKFold(min(FOLDS, len({*speakers}))).split(genuine, None, speakers):
         own = genuine[:, choose(genuine[seen])]
         sums = own @ _two_tests(own[seen])
         z = (sums - sums.mean(axis=0)) / (sums.std(axis=0) + 1e-12)
         unseen[left_out] = z[left_out].min(axis=1)
-    # A poor trial often fails several tests, and is still only one false flag.
-    unseen[genuine[:, 0] < floor] = unseen.min()
     columns = choose(genuine)
     tests = _two_tests(genuine[:, columns])
-    sums, lowest_z = genuine[:, columns] @ tests, lowest(unseen, false_flags)
+    sums, lowest_z = genuine[:, columns] @ tests, lowest(unseen, false_flags * (1 - _FLOOR_SHARE))
     distorted_floor, least = (sums.mean(axis=0) + sums.std(axis=0) * lowest_z).tolist()
     return Linear(
         variants=tuple(pool[c - 1] for c in columns[1:]),
         weights=tuple(tests[:, 1].tolist()),
         least=least,
-        floor=floor,
+        floor=lowest(genuine[:, 0], false_flags * _FLOOR_SHARE),
         distorted_floor=distorted_floor,
     )
 
