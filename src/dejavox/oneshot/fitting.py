@@ -160,11 +160,13 @@ def _choose(
 
 
 def _two_tests(genuine: Scores) -> Scores:
-    """Weights, by column: the mean distorted score, and that less what the query's own predicts.
+    """A column of weights for each of two tests.
 
-    The second exposes an example that was pushed to a high score. An attacker evades it by keeping
-    that score low, and then meets the first. The variants count equally in both, or an attacker
-    would aim at those that count most.
+    The first is the mean distorted score. The second is how far that lies from what a genuine trial
+    with the same undistorted score would have, which exposes an example that was pushed high. An
+    attacker who evades it by keeping the undistorted score low still meets the first.
+
+    The variants count equally in both, or an attacker would aim at those that count most.
     """
     plain, count = genuine[:, 0] - genuine[:, 0].mean(), genuine.shape[1] - 1
     slope = max(plain @ genuine[:, 1:].mean(axis=1) / (plain @ plain + 1e-12), 0)

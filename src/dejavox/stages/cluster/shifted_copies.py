@@ -35,7 +35,10 @@ def find(row: Row, rejected: list[Row]) -> list[Row]:
 
 
 def _margin(new: Signature, old: Signature, peak: Peak) -> float:
-    """The two gains are never added, since a caller who reads out digits has some of each."""
+    """How far the gain from moving the pitch, or that from reordering, is beyond what a copy needs.
+
+    The two are never added, since a caller who reads out digits in a new order has some of each.
+    """
     in_order, in_any_order = pitch_shift.scores(new, old)
     perfect = min(local_dtw.peaks(clip, [clip])[0].score for clip in (new, old))
     needed = max(thresholds.SHIFT_GAIN, thresholds.SHIFT_SHARE * perfect)
