@@ -6,6 +6,7 @@ FROM $BASE AS build
 ARG EXTRAS=avro,aws,protobuf
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
+COPY deploy/helm/dejavox/Chart.yaml deploy/helm/dejavox/
 COPY src src
 COPY schemas schemas
 COPY streams streams

@@ -4,6 +4,7 @@ VENV ?= .venv
 PYTEST_FLAGS ?= -n 3 --dist loadfile --no-loadscope-reorder
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PACKAGING := pyproject.toml constraints.txt deploy/helm/dejavox/Chart.yaml
 
 .PHONY: demo test lint lab benchmarks schemas
 
@@ -30,18 +31,18 @@ schemas: $(VENV)/.core
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.core: $(PACKAGING) | $(BIN)/python
 	$(PIP) --editable .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.dev: $(PACKAGING) | $(BIN)/python
 	$(PIP) --editable '.[dev]'
 	touch $@ $(VENV)/.core
 
-$(VENV)/.benchmarks: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.benchmarks: $(PACKAGING) | $(BIN)/python
 	$(PIP) --editable '.[benchmarks]'
 	touch $@
 
-$(VENV)/.lab: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.lab: $(PACKAGING) | $(BIN)/python
 	$(PIP) --editable '.[dev,lab]'
 	touch $@ $(VENV)/.dev $(VENV)/.core

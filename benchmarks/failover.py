@@ -15,7 +15,7 @@ from benchmarks.kafka import cluster, start
 from benchmarks.measure import Row
 from benchmarks.store import size_of
 from dejavox.settings import Settings
-from dejavox_streams import connection
+from dejavox_streams.client import connection
 from tests.support.filler import fill_changelog
 from tests.support.speech import probes, record, voice
 

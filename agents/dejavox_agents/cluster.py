@@ -1,29 +1,20 @@
 """The windowed agent: keeps queries and buckets in RocksDB, and compares each new query."""
 
-from faust.types import StreamT
+from collections.abc import AsyncIterator
 
-from dejavox.runtime.topology import Stream
-from dejavox_streams.inputs import Waiting
-from dejavox_streams.tables import Tables
-from dejavox_streams.worker import Worker
-
-_SLICE_RECORDS = 256
+from dejavox.stages.cluster.stage import ClusterStage
+from dejavox_streams.worker.inputs import Slice
+from dejavox_streams.worker.stores import TableStores
+from dejavox_streams.worker.worker import Worker
 
 
-def attach(worker: Worker, buckets: Tables) -> None:
-    worker.keep(buckets)
-
-    @worker.app.agent(worker.input(worker.topics.postings, stage="cluster"))
-    async def cluster(stream: StreamT[Waiting]) -> None:
-        async for waiting in stream:
-            while await waiting.has_work():
-                with waiting.take(_SLICE_RECORDS) as work:
-                    records = (
-                        (buckets.partitions[r.partition], r) for r in work.until_time_is_up()
-                    )
-                    await worker.process(Stream.POSTINGS, records)
+def attach(worker: Worker, buckets: TableStores[ClusterStage]) -> None:
+    @worker.agent(worker.topics.postings, stage="cluster", records=256)
+    async def cluster(stream: AsyncIterator[Slice]) -> None:
+        async for postings in stream:
+            await worker.process(buckets, postings)
 
     @worker.on_tick
     async def tick() -> None:
-        """A tick that comes back through Kafka shows that an idle worker is not stuck."""
-        await worker.send_ticks(Stream.POSTINGS)
+        """Send a tick through Kafka. Its return shows that an idle worker is not stuck."""
+        await worker.send_ticks(buckets.stream)

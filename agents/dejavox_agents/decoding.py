@@ -1,4 +1,4 @@
-"""One slice of a user's topic, through the decoding process."""
+"""Passes one slice of a user's topic through the decoding process."""
 
 import asyncio
 import functools
@@ -8,9 +8,9 @@ import time
 from dejavox.errors import Outage
 from dejavox.runtime.decoder_process import DecoderProcess
 from dejavox_schemas.internal import Fingerprint
-from dejavox_streams import metrics
-from dejavox_streams.inputs import Slice
-from dejavox_streams.records import to_record
+from dejavox_streams.client.records import to_record
+from dejavox_streams.monitoring import metrics
+from dejavox_streams.worker.inputs import Slice
 
 log = logging.getLogger("dejavox")
 
@@ -18,7 +18,7 @@ _RETRY_S = 0.5
 
 
 async def decode(work: Slice, decoder: DecoderProcess) -> list[Fingerprint]:
-    """Marks as done the records that there was time for. Tombstones have no fingerprint."""
+    """Fingerprint as many records as there is time for, and mark them done. Skips tombstones."""
     places = [n for n, record in enumerate(work.records) if record.value is not None]
     records = [to_record(work.records[n]) for n in places]
     try:

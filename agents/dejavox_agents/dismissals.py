@@ -1,32 +1,30 @@
 """Passes analysts' dismissals on to the campaign stage, whose own topic they may not write to."""
 
 import logging
+from collections.abc import AsyncIterator
 
 import msgspec
-from faust.types import StreamT
+from aiokafka import ConsumerRecord
 
-from dejavox.stages.outputs import Output
-from dejavox_schemas import internal, public
-from dejavox_streams.inputs import Waiting
-from dejavox_streams.worker import Worker
+from dejavox_schemas.internal import Dismiss
+from dejavox_schemas.public import Dismissal
+from dejavox_streams.worker.inputs import Slice
+from dejavox_streams.worker.worker import Worker
 
 log = logging.getLogger("dejavox")
 
-_SLICE_RECORDS = 64
-
 
 def attach(worker: Worker) -> None:
-    @worker.app.agent(worker.input(worker.topics.dismissals, stage="dismissals"))
-    async def dismissals(stream: StreamT[Waiting]) -> None:
-        async for waiting in stream:
-            while await waiting.has_work():
-                with waiting.take(_SLICE_RECORDS) as work:
-                    outputs: list[Output] = []
-                    for record in work.until_time_is_up():
-                        try:
-                            asked = msgspec.json.decode(record.value or b"", type=public.Dismissal)
-                        except (ValueError, RecursionError):
-                            log.warning("%s:%d is no dismissal.", record.topic, record.offset)
-                        else:
-                            outputs.append(internal.Dismissal(asked.uid, asked.reason, asked.by))
-                    await worker.send(outputs)
+    @worker.agent(worker.topics.dismissals, stage="dismissals", records=64)
+    async def dismissals(stream: AsyncIterator[Slice]) -> None:
+        async for records in stream:
+            await worker.send([*filter(None, map(_parse, records.until_time_is_up()))])
+
+
+def _parse(record: ConsumerRecord) -> Dismiss | None:
+    try:
+        request = msgspec.json.decode(record.value or b"", type=Dismissal)
+    except (ValueError, RecursionError):
+        log.warning("%s:%d is no dismissal.", record.topic, record.offset)
+        return None
+    return Dismiss(request.uid, request.reason, request.by)

@@ -8,17 +8,19 @@ from contextlib import closing
 
 from dejavox.runtime.allowlist import AllowList
 from dejavox.runtime.decoder_process import DecoderProcess
-from dejavox.runtime.topology import Stream
 from dejavox.settings import Settings
 from dejavox.stages import hashing
 from dejavox.stages.cluster.stage import warm_up
 from dejavox.state.deployment import History
 from dejavox_agents import campaign, cluster, dismissals, fingerprint, oneshot
-from dejavox_streams import facts, metrics, provision, shared_settings, startup
-from dejavox_streams.exits import exit_or_restart, exit_within
-from dejavox_streams.health import Health
-from dejavox_streams.tables import Tables
-from dejavox_streams.worker import Worker
+from dejavox_streams.deployment import facts, shared_settings
+from dejavox_streams.monitoring import metrics
+from dejavox_streams.monitoring.health import Health
+from dejavox_streams.provisioning import provision
+from dejavox_streams.topics import BUCKETS, CAMPAIGNS
+from dejavox_streams.worker import startup
+from dejavox_streams.worker.exits import exit_or_restart, exit_within
+from dejavox_streams.worker.worker import Worker
 
 log = logging.getLogger("dejavox")
 
@@ -72,13 +74,9 @@ async def _run_probing(
         await asyncio.to_thread(warm_up, settings.rules)
         await asyncio.to_thread(decoder.wait_until_ready)
         worker = Worker(settings.name, settings, history, health, unusable)
-        buckets, campaigns = (
-            Tables(stream, folder.private(name), history, settings.rules, allow_list)
-            for stream, name in ((Stream.POSTINGS, "buckets"), (Stream.MATCHES, "campaigns"))
-        )
         fingerprint.attach(worker, decoder, found.message_bytes)
-        cluster.attach(worker, buckets)
-        campaign.attach(worker, campaigns, allow_list)
+        cluster.attach(worker, worker.table(BUCKETS, folder, allow_list))
+        campaign.attach(worker, worker.table(CAMPAIGNS, folder, allow_list), allow_list)
         if worker.topics.dismissals not in unusable:
             dismissals.attach(worker)
         await worker.run(stop)

@@ -194,7 +194,7 @@ class Unchecked(Struct, frozen=True, array_like=True, tag=11):
     is_tenant_wide: bool = False
 
 
-class Dismissal(Struct, frozen=True, array_like=True, tag=12):
+class Dismiss(Struct, frozen=True, array_like=True, tag=12):
     """An analyst has closed a finding."""
 
     uid: str
@@ -287,7 +287,7 @@ class Fingerprint(Struct, frozen=True):
 
 
 ForCluster = Posting | KeyPosting | Referral | Comparison | Awaited | Result | Answer
-ForCampaign = Match | OneShotResult | Decision | Unchecked | Dismissal | Enquiry | Watched
+ForCampaign = Match | OneShotResult | Decision | Unchecked | Dismiss | Enquiry | Watched
 Message = ForCluster | ForCampaign | Tick
 
 

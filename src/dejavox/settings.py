@@ -309,3 +309,13 @@ def duration_ms(duration: str | float) -> int:
     if not found:
         raise ValueError(f"{duration!r} is not a duration like 90s, 30m, 24h or 7d")
     return round(float(found[1]) * _UNITS_MS[(found[2] or "s")[0]])
+
+
+def in_words(duration_ms: int) -> str:
+    """Write a duration as a settings file would, such as `24h`."""
+    unit, size = next(
+        (unit, size)
+        for unit, size in (("h", 3_600_000), ("m", 60_000), ("s", 1_000))
+        if duration_ms % size == 0 or unit == "s"
+    )
+    return f"{duration_ms / size:.12g}{unit}"

@@ -1,19 +1,56 @@
-"""Every topic: its name, its shape, and the rights that a worker needs on it."""
+"""Declares the application's topics and tables.
 
+    queries ─► fingerprint ─► postings ─► cluster ─► matches ─► campaign ─► alerts, flagged
+                                             │                     │
+                                          BUCKETS              CAMPAIGNS
+
+The agents are in `dejavox_agents`. A table is one RocksDB database for each partition of the topic
+that its agent reads, and has a changelog topic of the same name as itself.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from dejavox import limits
+from dejavox.runtime.topology import Stream
 from dejavox.settings import Settings
 
-if TYPE_CHECKING:
-    from dejavox.runtime.topology import Stream
+if TYPE_CHECKING:  # The stages are slow to load, and most commands need only the topics' names.
+    from dejavox.runtime.partition import Partition
+    from dejavox.stages.campaign.stage import CampaignStage
+    from dejavox.stages.cluster.stage import ClusterStage
 
 DEFAULT_PARTITIONS = 12
+
+Stage = TypeVar("Stage")
+
+
+@dataclass(frozen=True)
+class StateTable(Generic[Stage]):
+    """A table, typed by the stage that owns its rows."""
+
+    name: str
+    stream: Stream
+    """The stream that the stage reads. The table has the same partitions."""
+    stage: "Callable[[Partition], Stage]"
+
+
+BUCKETS: "StateTable[ClusterStage]" = StateTable("buckets", Stream.POSTINGS, lambda p: p.cluster)
+"""Stored queries, hash buckets and account windows. `cluster/tables.py` declares its rows."""
+
+CAMPAIGNS: "StateTable[CampaignStage]" = StateTable(
+    "campaigns", Stream.MATCHES, lambda p: p.campaigns
+)
+"""Campaigns, findings and learnt prompts. `campaign/ledger.py` declares its rows."""
+
+TABLES: tuple[StateTable[Any], ...] = (BUCKETS, CAMPAIGNS)
 
 
 @dataclass(frozen=True)
 class Topic:
+    """A topic as Dejavox would create it, with the rights that a worker needs on it."""
+
     name: str
     holds: str
     rights: tuple[str, ...]
@@ -26,7 +63,10 @@ class Topic:
 
 
 class Topics:
-    """Topics with fingerprints or the secret begin `private.`, so a grant on `NAME.` omits them."""
+    """The names of one deployment's topics.
+
+    Those that hold fingerprints or the secret begin `private.`, so a grant on `NAME.` omits them.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._rules = settings.rules
@@ -42,17 +82,17 @@ class Topics:
         self.dismissals = f"{name}.dismissals"
         self.receipts = f"private.{name}.receipts"
         self.postings = f"private.{name}.postings"
-        self.buckets = f"private.{name}.buckets"
+        self.buckets = f"private.{name}.{BUCKETS.name}"
         self.matches = f"private.{name}.matches"
-        self.campaigns = f"private.{name}.campaigns"
+        self.campaigns = f"private.{name}.{CAMPAIGNS.name}"
         self.deployment = f"private.{name}.deployment"
 
-    def of(self, stream: "Stream") -> str:
+    def of(self, stream: Stream) -> str:
         topic: str = getattr(self, stream.value)
         return topic
 
-    def changelog_of(self, stream: "Stream") -> str:
-        return self.buckets if self.of(stream) == self.postings else self.campaigns
+    def changelog_of(self, stream: Stream) -> str:
+        return self.buckets if stream is BUCKETS.stream else self.campaigns
 
     def plan(self, partitions: int, campaign_partitions: int) -> list[Topic]:
         read, write, own = ("Read",), ("Write",), ("Read", "Write", "DescribeConfigs")

@@ -30,7 +30,7 @@ from dejavox.state.memory import MemoryStore
 from dejavox.state.rocks import RocksStore
 from dejavox.state.table import Table
 from dejavox_schemas.internal import Position
-from dejavox_streams.checkpoint import Checkpoint, Record
+from dejavox_streams.worker.checkpoint import Checkpoint, ProducerRecord
 
 START_MS = 1_800_000_000_000
 QUERIES = "queries"
@@ -280,7 +280,7 @@ class Driver:
         )
 
     def _send(self, outgoing):
-        self.broker.queue([Record(*record) for record in outgoing])
+        self.broker.queue([ProducerRecord(*record) for record in outgoing])
 
     def _unread(self):
         return [tp for tp in INPUTS if self._positions[tp] < len(self.broker.logs[tp])]

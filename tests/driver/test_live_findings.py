@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from dejavox.runtime.topology import Stream
 from dejavox.stages import hashing
-from dejavox_schemas.internal import Dismissal, Link, Match
+from dejavox_schemas.internal import Dismiss, Link, Match
 from tests.driver.driver import Driver, fingerprint_of
 from tests.driver.outcome import CLOSE, CREATE, activities
 from tests.support.speech import T0, probes, record, voice
@@ -58,7 +58,7 @@ def test_a_dismissed_finding_stays_closed_until_its_campaign_grows():
     send(driver, range(4))
     uid = driver.read(Stream.ALERTS)[0]["finding_info"]["uid"]
     for _ in range(2):
-        driver.publish([Dismissal(uid, "our own load test", "ann")])
+        driver.publish([Dismiss(uid, "our own load test", "ann")])
         driver.settle()
         driver.crash(lose_disk=True)
     send(driver, range(4))

@@ -5,7 +5,7 @@ import sys
 from dejavox.cli.main import main
 
 if __name__ == "__main__":
-    from dejavox_streams.outbox import Outbox
+    from dejavox_streams.worker.outbox import Outbox
 
     def only_say(self, topic, delivery):
         if not delivery.cancelled() and delivery.exception():

@@ -12,7 +12,7 @@ from dejavox import Detector
 from dejavox.alerts import pseudonym
 from dejavox.alerts.reading import read_alert
 from dejavox.settings import Settings
-from dejavox_streams import lookup
+from dejavox_streams.client import lookup
 from tests.integration.commands import cli, listed
 from tests.integration.findings import HOSTILE, finding, line
 from tests.support import wait_for

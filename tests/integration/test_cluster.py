@@ -10,7 +10,7 @@ from confluent_kafka import Producer
 
 from dejavox.alerts.reading import read_alert
 from dejavox.settings import Settings
-from dejavox_streams.new_topics import durability
+from dejavox_streams.provisioning.new_topics import durability
 from tests.integration.audio_files import saved
 from tests.integration.commands import cli, listed
 from tests.integration.secured import PASSWORDS, SecuredBroker

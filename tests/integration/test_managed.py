@@ -13,7 +13,8 @@ from confluent_kafka.admin import ConfigResource, NewTopic
 
 from dejavox import DejavoxError
 from dejavox.settings import Settings
-from dejavox_streams import connection, tokens, topic_policy
+from dejavox_streams.client import connection, tokens
+from dejavox_streams.provisioning import topic_policy
 from dejavox_streams.topics import Topics
 from tests.integration.audio_files import saved
 from tests.integration.commands import cli

@@ -7,7 +7,7 @@ import orjson
 from prometheus_client import REGISTRY
 from prometheus_client.metrics import MetricWrapperBase
 
-from dejavox_streams import metrics
+from dejavox_streams.monitoring import metrics
 from tests.support import ROOT, need
 
 RULES, DASHBOARD = ROOT / "deploy/prometheus-rules.yml", ROOT / "deploy/grafana-dashboard.json"

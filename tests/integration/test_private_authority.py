@@ -10,7 +10,7 @@ import pytest
 from dejavox import DejavoxError
 from dejavox.oneshot.service import Service
 from dejavox.settings import Settings
-from dejavox_streams import connection, tokens
+from dejavox_streams.client import connection, tokens
 from tests.integration.authority import write_certificates
 from tests.integration.readings import reading
 from tests.integration.registry import Registry

@@ -9,7 +9,7 @@ import pytest
 from dejavox import Query
 from dejavox.audio.decode import decode
 from dejavox.errors import DejavoxError, Rejected
-from dejavox.ingest.files import Inputs
+from dejavox.ingest.files import InputFiles
 from dejavox.ingest.records import Reader, Record
 from dejavox.ingest.times import epoch_ms
 from dejavox.runtime.decoder_process import DecoderProcess
@@ -314,7 +314,7 @@ LINES = [orjson.dumps({"id": name, "audio": TEXT}) for name in ("zoë\u2028x", "
 @pytest.mark.parametrize("name", ["queries.JSONL", "export.txt"])
 def test_json_lines_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    readings = map(Reader(Settings()).read, Inputs([str(tmp_path / name)]))
+    readings = map(Reader(Settings()).read, InputFiles([str(tmp_path / name)]))
     assert [each.query for each in readings] == [Query(AUDIO, "zoë\u2028x"), Query(AUDIO, "b")]
 
 
@@ -322,13 +322,13 @@ def test_json_lines_as_people_save_them(tmp_path, name, content):
 def test_utf16_is_named_as_the_cause(tmp_path, name):
     (tmp_path / name).write_text(LINES[1].decode(), encoding="utf-16")
     with pytest.raises(DejavoxError, match="Save it as UTF-8"):
-        list(Inputs([str(tmp_path / name)]))
+        list(InputFiles([str(tmp_path / name)]))
 
 
 def test_a_sphere_file_named_wav_in_a_folder(tmp_path):
     (tmp_path / "SA1.WAV").write_bytes(saved(voice(0), "NIST"))
     (tmp_path / "SA1.TXT").write_text("0 46797 She had your dark suit")
-    inputs = Inputs([str(tmp_path)])
+    inputs = InputFiles([str(tmp_path)])
     ((query, _, _),) = map(Reader(Settings()).read, inputs)
     assert (len(decode(query.audio)), inputs.skipped) == (32_000, 1)
 
@@ -337,4 +337,4 @@ def test_a_folder_scan_takes_every_kind_of_audio_file(tmp_path):
     kinds = {"aif": "AIFF", "aiff": "AIFF", "caf": "CAF", "au": "AU", "w64": "W64"}
     for suffix, container in kinds.items():
         (tmp_path / f"call.{suffix}").write_bytes(saved(voice(0), container))
-    assert [len(decode(record.value)) for record in Inputs([str(tmp_path)])] == [32_000] * 5
+    assert [len(decode(record.value)) for record in InputFiles([str(tmp_path)])] == [32_000] * 5

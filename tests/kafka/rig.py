@@ -11,8 +11,9 @@ from faust.types import TP
 from yarl import URL
 
 from dejavox.settings import Settings
-from dejavox_streams import connection, inputs, outbox, worker
-from dejavox_streams.health import Health
+from dejavox_streams.client import connection
+from dejavox_streams.monitoring.health import Health
+from dejavox_streams.worker import inputs, outbox, worker
 from tests.driver.driver import HISTORY
 
 
@@ -25,7 +26,7 @@ def stay_in_this_process(monkeypatch, tmp_path):
     def exit_or_restart(error):
         raise Exited(error)
 
-    for module in (inputs, outbox, worker):
+    for module in (outbox, worker):
         monkeypatch.setattr(module, "exit_or_restart", exit_or_restart)
     monkeypatch.chdir(tmp_path)
 
@@ -136,7 +137,7 @@ class Rig:
 
 def batch(tp, *offsets):
     records = [ConsumerRecord(*tp, offset, 0, 0, None, b"v", None, 0, 1, ()) for offset in offsets]
-    return inputs.Batch(tp, records, offsets[-1] + 1)
+    return inputs.FetchedBatch(tp, records, offsets[-1] + 1)
 
 
 @asynccontextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 from dejavox.cli.main import main
 
 if __name__ == "__main__":
-    from dejavox_streams.recovery import Recovery
+    from dejavox_streams.worker.recovery import Recovery
 
     take_over = Recovery._take_over
 

@@ -22,9 +22,10 @@ from faust.types import TP
 
 from dejavox.ingest.files import now_ms
 from dejavox.settings import Settings
-from dejavox_streams import inputs
-from dejavox_streams.faust_patches import control_batches, correctness, speed
-from dejavox_streams.faust_patches.correctness import App, Consumer, ConsumerThread
+from dejavox_streams.client.aiokafka_patches import control_batches
+from dejavox_streams.worker import inputs
+from dejavox_streams.worker.faust_patches import correctness, speed
+from dejavox_streams.worker.faust_patches.correctness import App, Consumer, ConsumerThread
 from tests.kafka.rig import batch, let_tasks_run, new_rig, until
 from tests.kafka.rig import stay_in_this_process as stay_in_this_process
 

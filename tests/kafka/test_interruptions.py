@@ -8,8 +8,8 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from dejavox_streams.checkpoint import Record
-from dejavox_streams.outbox import Outbox
+from dejavox_streams.worker.checkpoint import Record
+from dejavox_streams.worker.outbox import Outbox
 from tests.kafka.rig import Exited, batch, let_tasks_run, new_rig
 from tests.kafka.rig import stay_in_this_process as stay_in_this_process
 
@@ -66,7 +66,7 @@ def test_a_recovery_that_ends_while_the_worker_stops_starts_no_agent():
 def test_a_passing_failure_restarts_a_worker_unless_it_was_told_to_stop(told_to_stop, starts):
     program = f"""
 import os
-from dejavox_streams import exits
+from dejavox_streams.worker import exits
 print("started", flush=True)
 if not os.path.exists("failed"):
     open("failed", "w").close()

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from faust.types import TP
 
-from dejavox_streams import inputs
+from dejavox_streams.worker import inputs
 from tests.kafka.rig import batch
 
 COSTLY, CHEAP = TP("queries", 0), TP("queries", 1)
@@ -17,7 +17,7 @@ def opened(monkeypatch):
         inputs, "time", SimpleNamespace(monotonic=lambda: clock.now, time=lambda: 0)
     )
     every = inputs.Inputs()
-    every.topics["queries"] = waiting = inputs.Waiting(every, "test")
+    every.topics["queries"] = waiting = inputs.InputQueue(every, "test")
     every.open({COSTLY: 0, CHEAP: 0})
     return every, waiting, clock
 

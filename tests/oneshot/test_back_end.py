@@ -10,7 +10,7 @@ from dejavox.lab.corpus import read_corpus
 from dejavox.lab.oneshot.calibrate import calibrate
 from dejavox.lab.oneshot.study import Plan, Study
 from dejavox.oneshot.back_end import BackEnd, fit_back_end, pack, score
-from dejavox.oneshot.checker import Checker, Trial
+from dejavox.oneshot.checker import OneShotChecker, Trial
 from dejavox.oneshot.fitting import HARSH_POOL
 from dejavox.oneshot.rules import Linear
 from tests.oneshot import toy
@@ -72,7 +72,7 @@ def test_the_checker_scores_with_the_calibrations_back_end(enrol, tmp_path):
     (voice,) = toy.Model().embed([toy.speech(1, 7)]).tolist()
     for centre, outcome in ((nothing[0], "passed"), (voice, "flagged")):
         file = write_rule(tmp_path / "rule.json", BackEnd({VARIANT: pack(centre)}, pack(nothing)))
-        assert Checker(toy.MODEL, file, enrol, b"").check([trial])[0].outcome == outcome
+        assert OneShotChecker(toy.MODEL, file, enrol, b"").check([trial])[0].outcome == outcome
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_spoilt_back_end_is_refused(enrol, tmp_path, spoilt):
     fields["back_end"] |= spoilt
     file.write_text(json.dumps(fields))
     with pytest.raises(DejavoxError, match="not a calibration that this version reads"):
-        Checker(toy.MODEL, file, enrol, b"")
+        OneShotChecker(toy.MODEL, file, enrol, b"")
 
 
 def test_the_calibration_of_a_wide_model_fits_in_a_kubernetes_secret(tmp_path):

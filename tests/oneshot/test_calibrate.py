@@ -6,7 +6,7 @@ import pytest
 from dejavox import DejavoxError
 from dejavox.cli.main import main
 from dejavox.oneshot.calibration import read_calibration
-from dejavox.oneshot.checker import Checker, Trial
+from dejavox.oneshot.checker import OneShotChecker, Trial
 from dejavox.oneshot.rules import PUBLISHED_VARIANTS
 from dejavox.oneshot.scoring import read_enrolments
 from tests.oneshot import toy
@@ -31,7 +31,7 @@ def test_from_genuine_trials_alone(corpus, tmp_path, capsys):
     assert read_calibration(out).rule.early_stop
     assert "data:image/png" in (tmp_path / "rule.json.html").read_text()
     assert len(read_calibration(out).rule.variants) == 4
-    checker = Checker(toy.MODEL, out, corpus, b"secret")
+    checker = OneShotChecker(toy.MODEL, out, corpus, b"secret")
     genuine = checker.check([Trial(toy.speech(n), f"s{n}", b"") for n in range(20)])
     model, threshold = toy.Model(), read_calibration(out).threshold
     enrolments, weak = read_enrolments(corpus, model.embed), []
@@ -50,7 +50,7 @@ def test_the_published_preset_through_a_service(corpus, tmp_path, monkeypatch):
     with toy.Service(corpus, "token") as service:
         flags = "--preset", "published", "--task", "open-set", "--threshold", "0.7"
         assert calibrate(corpus, service.url, out, *flags) == 0
-        checker = Checker(service.url, out, None, b"secret", token="token")
+        checker = OneShotChecker(service.url, out, None, b"secret", token="token")
         assert checker.check([Trial(toy.example(50, 1), "s1", b"")])[0].outcome != "unchecked"
     calibration = read_calibration(out)
     assert (calibration.model, calibration.task, calibration.threshold) == (
@@ -67,9 +67,9 @@ def test_a_service_is_calibrated_without_its_enrolments_being_distorted(corpus, 
     assert all(v.startswith("both: ") for v in read_calibration(local).rule.variants)
     with toy.Service(corpus) as service:
         with pytest.raises(DejavoxError, match="distorts enrolments"):
-            Checker(service.url, local, None, b"secret")
+            OneShotChecker(service.url, local, None, b"secret")
         assert calibrate(corpus, service.url, remote, "--passes", "3") == 0
-        checker = Checker(service.url, remote, None, b"secret")
+        checker = OneShotChecker(service.url, remote, None, b"secret")
         assert checker.check([Trial(toy.speech(50), "s1", b"")])[0].outcome == "passed"
 
 

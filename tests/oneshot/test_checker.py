@@ -11,7 +11,7 @@ import pytest
 from dejavox import DejavoxError
 from dejavox.oneshot import checker as checker_module
 from dejavox.oneshot import service as service_module
-from dejavox.oneshot.checker import Checker, Trial
+from dejavox.oneshot.checker import OneShotChecker, Trial
 from dejavox.oneshot.rules import EarlyStop, Linear
 from tests.oneshot import toy
 
@@ -45,9 +45,9 @@ def service(enrol, monkeypatch):
 @pytest.fixture(params=["local", "service"])
 def make(request, enrol):
     if request.param == "local":
-        return lambda rule, secret=b"secret": Checker(toy.MODEL, rule, enrol, secret)
+        return lambda rule, secret=b"secret": OneShotChecker(toy.MODEL, rule, enrol, secret)
     url = request.getfixturevalue("service").url
-    return lambda rule, secret=b"secret": Checker(url, rule, None, secret)
+    return lambda rule, secret=b"secret": OneShotChecker(url, rule, None, secret)
 
 
 def outcomes(checker, *trials):
@@ -85,7 +85,7 @@ def test_draws_come_from_the_secret_and_the_query_alone(make, rule):
 
 
 def test_passes_are_batched_and_spent_only_on_accepted_queries(service, rule):
-    checker = Checker(service.url, rule, None, b"")
+    checker = OneShotChecker(service.url, rule, None, b"")
     checker.check([GENUINE, Trial(toy.speech(2), "s1", b""), GENUINE])
     assert service.requests == [0, 3, 8]
     assert outcomes(checker, *[GENUINE] * 70) == ["passed"] * 70
@@ -97,7 +97,7 @@ def test_only_queries_in_doubt_are_distorted_further(service, tmp_path):
     rule = Linear(("shift",) * 4, (0, *[0.25] * 4), least=0.7, floor=0.8, early_stop=stop)
     file = toy.write_rule(tmp_path / "rule.json", rule=rule, threshold=-1)
     barely = Trial(toy.speech(2), "s1", b"")
-    checks = Checker(service.url, file, None, b"").check([GENUINE, barely, EXAMPLE, GENUINE])
+    checks = OneShotChecker(service.url, file, None, b"").check([GENUINE, barely, EXAMPLE, GENUINE])
     assert [check.outcome for check in checks] == ["passed", "flagged", "flagged", "passed"]
     assert "barely accepted" in checks[1].reason
     assert service.requests == [0, 4, 6, 1, 1]
@@ -105,7 +105,7 @@ def test_only_queries_in_doubt_are_distorted_further(service, tmp_path):
 
 def test_the_order_comes_from_the_secret_and_the_query_alone(enrol, early_rule, monkeypatch):
     def variants_used(secret, *trials):
-        checker, used = Checker(toy.MODEL, early_rule, enrol, secret), []
+        checker, used = OneShotChecker(toy.MODEL, early_rule, enrol, secret), []
 
         def note(x, variant, rng):
             used.extend([variant] if x is GENUINE.samples else [])
@@ -129,11 +129,13 @@ def test_a_spoilt_early_stop_is_refused(enrol, early_rule, spoilt):
     fields["rule"]["early_stop"] |= spoilt
     early_rule.write_text(json.dumps(fields))
     with pytest.raises(DejavoxError, match="not a calibration that this version reads"):
-        Checker(toy.MODEL, early_rule, enrol, b"")
+        OneShotChecker(toy.MODEL, early_rule, enrol, b"")
 
 
 def test_the_false_flag_rate_is_a_bound(enrol, rule):
-    assert Checker(toy.MODEL, rule, enrol, b"").false_flag_rate == pytest.approx(1 - 0.05**0.01)
+    assert OneShotChecker(toy.MODEL, rule, enrol, b"").false_flag_rate == pytest.approx(
+        1 - 0.05**0.01
+    )
 
 
 def test_another_models_calibration_is_refused(make, tmp_path):
@@ -154,7 +156,7 @@ def test_another_models_calibration_is_refused(make, tmp_path):
 def test_a_spoilt_calibration_is_refused(enrol, rule, spoil):
     rule.write_bytes(spoil(rule.read_bytes()))
     with pytest.raises(DejavoxError, match="not a calibration that this version reads"):
-        Checker(toy.MODEL, rule, enrol, b"")
+        OneShotChecker(toy.MODEL, rule, enrol, b"")
 
 
 def test_wrong_enrolments_are_explained(service, enrol, rule, tmp_path):
@@ -168,11 +170,11 @@ def test_wrong_enrolments_are_explained(service, enrol, rule, tmp_path):
         (service.url, enrol, "keeps its own enrolments"),
     ]:
         with pytest.raises(DejavoxError, match=message):
-            Checker(model, rule, folder, b"")
+            OneShotChecker(model, rule, folder, b"")
 
 
 def test_a_model_that_raises_leaves_queries_unchecked(enrol, rule, monkeypatch, caplog):
-    checker = Checker(toy.MODEL, rule, enrol, b"")
+    checker = OneShotChecker(toy.MODEL, rule, enrol, b"")
     monkeypatch.setattr(toy.Model, "embed", lambda self, clips: int(f"private {clips}"))
     (check,) = checker.check([GENUINE])
     assert check.outcome == "unchecked" and "ValueError" in check.reason
@@ -180,14 +182,14 @@ def test_a_model_that_raises_leaves_queries_unchecked(enrol, rule, monkeypatch, 
 
 
 def test_a_passing_fault_is_retried(service, rule):
-    checker = Checker(service.url, rule, None, b"")
+    checker = OneShotChecker(service.url, rule, None, b"")
     service.faults = [status(503), lambda handler: None]
     assert outcomes(checker, EXAMPLE) == ["flagged"]
 
 
 def test_a_dead_service_is_left_alone_and_then_tried_again(service, rule, monkeypatch):
     service.faults = [status(503)] * 3
-    checker = Checker(service.url, rule, None, b"")
+    checker = OneShotChecker(service.url, rule, None, b"")
     assert outcomes(checker, GENUINE, EXAMPLE) == ["unchecked"] * 2
     assert len(service.requests) == 3
     now = time.monotonic
@@ -197,7 +199,7 @@ def test_a_dead_service_is_left_alone_and_then_tried_again(service, rule, monkey
 
 def test_a_closed_port_is_no_error(enrol, rule, service):
     with toy.Service(enrol) as gone:
-        checker = Checker(gone.url, rule, None, b"")
+        checker = OneShotChecker(gone.url, rule, None, b"")
     (check,) = checker.check([GENUINE])
     assert check.outcome == "unchecked" and "cannot be reached" in check.reason
 
@@ -210,7 +212,7 @@ def test_an_answer_that_drips_times_out(service, rule, monkeypatch):
                 handler.wfile.write(b" ")
                 time.sleep(0.02)
 
-    checker = Checker(service.url, rule, None, b"")
+    checker = OneShotChecker(service.url, rule, None, b"")
     monkeypatch.setattr(service_module, "TIMEOUT_S", 0.2)
     service.faults = [drip] * 3
     (check,) = checker.check([GENUINE])
@@ -233,7 +235,7 @@ def test_an_answer_that_drips_times_out(service, rule, monkeypatch):
     ],
 )
 def test_a_wrong_answer_is_not_retried_or_followed(service, rule, fault, reason):
-    checker = Checker(service.url, rule, None, b"")
+    checker = OneShotChecker(service.url, rule, None, b"")
     service.faults = [fault]
     (check,) = checker.check([GENUINE])
     assert check.outcome == "unchecked" and reason in check.reason
@@ -242,13 +244,15 @@ def test_a_wrong_answer_is_not_retried_or_followed(service, rule, fault, reason)
 
 def test_the_token_is_sent_and_a_wrong_one_stops_the_start(service, rule):
     service.token = "right"
-    assert outcomes(Checker(service.url, rule, None, b"", token="right"), GENUINE) == ["passed"]
+    assert outcomes(OneShotChecker(service.url, rule, None, b"", token="right"), GENUINE) == [
+        "passed"
+    ]
     with pytest.raises(DejavoxError, match="status 401"):
-        Checker(service.url, rule, None, b"", token="wrong")
+        OneShotChecker(service.url, rule, None, b"", token="wrong")
 
 
 def test_it_works_inside_an_event_loop(service, rule):
     async def check():
-        return outcomes(Checker(service.url, rule, None, b""), EXAMPLE)
+        return outcomes(OneShotChecker(service.url, rule, None, b""), EXAMPLE)
 
     assert asyncio.run(check()) == ["flagged"]

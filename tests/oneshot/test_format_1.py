@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 from dejavox.oneshot.calibration import read_calibration
-from dejavox.oneshot.checker import Checker, Trial
+from dejavox.oneshot.checker import OneShotChecker, Trial
 from tests.oneshot import toy
 
 FOLDER = Path(__file__).with_name("format_1")
@@ -26,7 +26,7 @@ def test_it_opens_whole_and_judges_as_before(preset, tmp_path):
         assert opened["rule"].pop(added, None) is None
     assert opened == json.loads(file.read_text())
 
-    checker = Checker(toy.MODEL, file, toy.write_speakers(tmp_path, range(3)), b"secret")
+    checker = OneShotChecker(toy.MODEL, file, toy.write_speakers(tmp_path, range(3)), b"secret")
     clips = toy.speech(1), toy.speech(1, 1), toy.example(2, 1), toy.speech(2)
     checks = checker.check([Trial(x, "s1", b"") for x in clips])
     expected = json.loads((FOLDER / "checks.json").read_text())[preset]

@@ -8,7 +8,7 @@ import trustme
 
 from dejavox.audio.wav import to_wav
 from dejavox.errors import DejavoxError
-from dejavox.server.access import Endpoint
+from dejavox.server.access import ListenAddress
 from dejavox.settings import Settings
 from tests.serve.server import Server
 from tests.support import wait_for
@@ -93,15 +93,15 @@ def test_history_outlasts_the_server_and_a_missed_deadline_and_closes_while_idle
 
 @pytest.mark.parametrize("listen", [None, "9000", ":9000", "localhost:9000", "[::1]:9000"])
 def test_loopback_needs_no_token(listen):
-    assert Endpoint.of(Settings(listen=listen)).host in ("127.0.0.1", "localhost", "::1")
+    assert ListenAddress.of(Settings(listen=listen)).host in ("127.0.0.1", "localhost", "::1")
 
 
 @pytest.mark.parametrize("listen", ["0.0.0.0:9000", "[::]:9000", "192.0.2.1:9000", "a.example:1"])
 def test_any_other_address_does(listen):
     """Only the settings are judged here. Nothing is bound, and no name is looked up."""
     with pytest.raises(DejavoxError, match="a token is needed"):
-        Endpoint.of(Settings(listen=listen))
-    assert Endpoint.of(Settings(listen=listen, serve_token=TOKEN)).host in listen
+        ListenAddress.of(Settings(listen=listen))
+    assert ListenAddress.of(Settings(listen=listen, serve_token=TOKEN)).host in listen
 
 
 @pytest.mark.parametrize(
@@ -117,4 +117,4 @@ def test_any_other_address_does(listen):
 )
 def test_wrong_settings_are_explained(settings, message):
     with pytest.raises(DejavoxError, match=message):
-        Endpoint.of(Settings.parse(settings))
+        ListenAddress.of(Settings.parse(settings))

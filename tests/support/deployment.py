@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from dejavox.runtime.topology import Place, Stream
 from dejavox.runtime.wire import Wire
 from dejavox.settings import Settings
-from dejavox_streams import facts
+from dejavox_streams.deployment import facts
 from tests.support import wait_for
 from tests.support.broker import free_port
 

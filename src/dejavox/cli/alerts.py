@@ -11,7 +11,7 @@ from dejavox.cli import config
 from dejavox.cli.terminal import printable, say
 from dejavox.ingest.files import now_ms
 from dejavox.settings import Settings
-from dejavox_streams import connection
+from dejavox_streams.client import connection
 from dejavox_streams.topics import Topics
 
 _ACCOUNTS_SHOWN = 3

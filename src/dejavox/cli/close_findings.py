@@ -12,7 +12,7 @@ from dejavox.runtime.embedded import Embedded
 from dejavox.runtime.opening import open_state
 from dejavox.settings import Settings
 from dejavox_schemas.finding import Activity, Finding
-from dejavox_streams import closing
+from dejavox_streams.deployment import closing
 
 _BECAUSE = "it was closed because the detector's history is being erased"
 

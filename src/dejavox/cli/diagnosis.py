@@ -47,7 +47,7 @@ _CHUNK_BYTES = 3_200
 
 
 @dataclass(frozen=True)
-class _Heard:
+class _SampledQuery:
     record: Record
     query: Query
     samples: Samples
@@ -60,7 +60,7 @@ def diagnose(
     """`further` has more records in which to look for the results of the sample's queries."""
     reader, fingerprinter = Reader(settings), Fingerprinter(settings.rules, b"doctor")
     readings: list[tuple[Record, Reading]] = []
-    heard: list[_Heard] = []
+    heard: list[_SampledQuery] = []
     refused: list[tuple[Record, str]] = []
     results: list[Record] = []
     filtered: list[Record] = []
@@ -75,7 +75,7 @@ def diagnose(
         if samples is None:
             refused.append((record, result.reason or ""))
         else:
-            heard.append(_Heard(record, reading.query, samples, result.outcome == "scored"))
+            heard.append(_SampledQuery(record, reading.query, samples, result.outcome == "scored"))
 
     if len(results) == len(records):
         yield result_advice.only_results(results, reader, settings)
@@ -144,7 +144,7 @@ def _dropped(
         )
 
 
-def _audio(heard: list[_Heard]) -> Iterator[Remark]:
+def _audio(heard: list[_SampledQuery]) -> Iterator[Remark]:
     if _most([not h.scored for h in heard]):
         yield "FIX", "Most clips hold no speech. Check channel, encoding and sample_rate."
     else:
@@ -156,7 +156,7 @@ def _audio(heard: list[_Heard]) -> Iterator[Remark]:
 
 
 def _fields(
-    heard: list[_Heard], dropped: set[str], reader: Reader, settings: Settings
+    heard: list[_SampledQuery], dropped: set[str], reader: Reader, settings: Settings
 ) -> Iterator[Remark]:
     found = [
         name
@@ -179,7 +179,7 @@ def _fields(
                 yield "note", "The channels differ. If the verifier hears one, set channel."
 
 
-def _clock(heard: list[_Heard]) -> Iterator[Remark]:
+def _clock(heard: list[_SampledQuery]) -> Iterator[Remark]:
     """A file's records have no second time to compare with."""
     gaps = [
         epoch_ms(h.query.time) - h.record.received_ms

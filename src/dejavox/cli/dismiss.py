@@ -21,7 +21,7 @@ from dejavox.settings import Settings
 from dejavox_schemas import internal
 from dejavox_schemas.finding import Finding, Kind
 from dejavox_schemas.public import Dismissal
-from dejavox_streams import dismissing, lookup
+from dejavox_streams.client import dismissing, lookup
 from dejavox_streams.topics import Topics
 
 _WHOLE_UID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -127,7 +127,7 @@ def _in_folder(settings: Settings, prefix: str, request: Dismissal) -> int:
         formatter, embedded = Formatter(settings, secret), Embedded(settings.rules, now_ms, table)
         uids = (finding.uid for finding, _ in embedded.findings())
         uid = only_uid(uids, prefix, str(settings.state), "open finding")
-        if not embedded.dismiss(internal.Dismissal(uid, request.reason, request.by)):
+        if not embedded.dismiss(internal.Dismiss(uid, request.reason, request.by)):
             raise DejavoxError(f"{uid} could not be closed.")
 
         def publish(finding: Finding) -> None:

@@ -13,12 +13,13 @@ from dejavox.cli.result_advice import SEARCHED
 from dejavox.cli.terminal import printable
 from dejavox.errors import DejavoxError
 from dejavox.ingest.fields import ResultReading
-from dejavox.ingest.files import Inputs, now_ms
+from dejavox.ingest.files import InputFiles, now_ms
 from dejavox.ingest.records import Reader, Record
 from dejavox.settings import Settings
 from dejavox.state.deployment import Deployment
-from dejavox_streams import checkup, connection, facts, lookup
-from dejavox_streams.records import to_record
+from dejavox_streams.client import connection, lookup
+from dejavox_streams.client.records import to_record
+from dejavox_streams.deployment import checkup, facts
 from dejavox_streams.topics import Topics
 
 _MADE_SECRET = (
@@ -44,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
     if options.sample < 1:
         raise DejavoxError("--sample must be 1 or more.")
     if options.paths:
-        remarks = _files(Inputs(options.paths), settings, options.sample)
+        remarks = _files(InputFiles(options.paths), settings, options.sample)
     else:
         remarks = _cluster(settings, options.sample)
     to_fix = 0
@@ -75,7 +76,7 @@ def _around(sample: list[Record], settings: Settings) -> Generator[Record, None,
         yield from lookup.newest(settings, topic, SEARCHED, max(times))
 
 
-def _files(inputs: Inputs, settings: Settings, sample: int) -> Iterator[Remark]:
+def _files(inputs: InputFiles, settings: Settings, sample: int) -> Iterator[Remark]:
     """Results do not use up the sample, since a file of them may come before the queries."""
     reader, rest, records = Reader(settings), iter(inputs), list[Record]()
     most = sample + SEARCHED

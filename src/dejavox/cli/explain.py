@@ -12,7 +12,7 @@ from dejavox.ingest.files import lines_of
 from dejavox.ingest.records import Record
 from dejavox.settings import Settings
 from dejavox_schemas.internal import Position
-from dejavox_streams import lookup
+from dejavox_streams.client import lookup
 from dejavox_streams.topics import Topics
 
 

@@ -19,7 +19,7 @@ from dejavox.ingest.files import now_ms
 from dejavox.ingest.text import bounded
 from dejavox.runtime.opening import open_state
 from dejavox.settings import Settings
-from dejavox_streams import lookup
+from dejavox_streams.client import lookup
 from dejavox_streams.topics import Topics
 
 _ACCOUNTS_SHOWN, _QUERIES_SHOWN = 5, 10

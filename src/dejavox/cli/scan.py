@@ -13,7 +13,7 @@ from dejavox.cli import config
 from dejavox.cli.terminal import progress_bar, say
 from dejavox.errors import DejavoxError
 from dejavox.ingest import chunks
-from dejavox.ingest.files import Inputs, now_ms
+from dejavox.ingest.files import InputFiles, now_ms
 from dejavox.runtime.decoder_pool import DecoderPool
 from dejavox.runtime.opening import open_state
 from dejavox_schemas.finding import Activity, Finding
@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    settings, inputs = config.load(options), Inputs(options.paths, leave_out=options.verdicts)
+    settings, inputs = config.load(options), InputFiles(options.paths, leave_out=options.verdicts)
     if options.jobs is not None and options.jobs < 1:
         raise DejavoxError("--jobs must be 1 or more.")
     outcomes: Counter[str] = Counter()

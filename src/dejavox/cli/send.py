@@ -11,10 +11,11 @@ from dejavox.cli import config
 from dejavox.cli.terminal import progress_bar, say
 from dejavox.errors import DejavoxError, Rejected
 from dejavox.ingest.fields import check_size
-from dejavox.ingest.files import Inputs
+from dejavox.ingest.files import InputFiles
 from dejavox.ingest.records import Record
 from dejavox.settings import Settings
-from dejavox_streams import connection, provision
+from dejavox_streams.client import connection
+from dejavox_streams.provisioning import provision
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    settings, inputs = config.load(options), Inputs(options.paths)
+    settings, inputs = config.load(options), InputFiles(options.paths)
     refused = asyncio.run(send(inputs, settings))
     if inputs.skipped:
         say(f"Skipped {inputs.skipped:,} files that are named as neither audio nor JSON Lines.")

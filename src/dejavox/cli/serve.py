@@ -7,7 +7,7 @@ from dejavox.cli import config
 from dejavox.cli.terminal import say, start_logging
 from dejavox.errors import DejavoxError
 from dejavox.runtime.decoder_pool import usable_cores
-from dejavox.server.access import DEFAULT_PORT, Endpoint
+from dejavox.server.access import DEFAULT_PORT, ListenAddress
 from dejavox.settings import Settings
 
 # One process answers for all of the decoders, and more than this many would outrun it.
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
     settings = Settings.parse(given)
     if options.jobs is not None and options.jobs < 1:
         raise DejavoxError("--jobs must be 1 or more.")
-    has_broker, endpoint = "broker" in given, Endpoint.of(settings)
+    has_broker, endpoint = "broker" in given, ListenAddress.of(settings)
     if options.name and not has_broker:
         raise DejavoxError("--name picks a deployment on Kafka, so it needs --broker.")
     if has_broker and (options.state or options.allow):

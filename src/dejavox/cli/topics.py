@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterator
 from dejavox.cli import config
 from dejavox.cli.terminal import printable, say
 from dejavox.settings import Settings
-from dejavox_streams import checkup, facts, new_topics, provision
-from dejavox_streams.survey import Survey
+from dejavox_streams.deployment import checkup, facts
+from dejavox_streams.provisioning import new_topics, provision
+from dejavox_streams.provisioning.survey import Survey
 from dejavox_streams.topics import DEFAULT_PARTITIONS, Topic, Topics
 
 

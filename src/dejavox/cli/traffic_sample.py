@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from dejavox.audio import Samples
 from dejavox.audio.decode import decode_query
 from dejavox.cli.terminal import progress_bar
-from dejavox.ingest.files import Inputs
+from dejavox.ingest.files import InputFiles
 from dejavox.ingest.records import Reader, Record
 from dejavox.lab.material import QUERY_SAMPLES
 from dejavox.runtime.decoder_pool import DecoderPool
 from dejavox.settings import Settings
 from dejavox_schemas.internal import Fingerprint
-from dejavox_streams import lookup
+from dejavox_streams.client import lookup
 from dejavox_streams.topics import Topics
 
 _CLIPS = 100
@@ -70,7 +70,7 @@ class Sample:
 
 def from_files(settings: Settings, paths: Sequence[str]) -> Sample:
     sample = Sample(settings)
-    sample.add(Inputs(paths))
+    sample.add(InputFiles(paths))
     return sample
 
 

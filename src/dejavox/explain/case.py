@@ -11,7 +11,7 @@ from dejavox.alerts.reading import Alert
 from dejavox.audio import Samples
 from dejavox.audio.decode import decode_query
 from dejavox.errors import Rejected
-from dejavox.ingest.files import Inputs
+from dejavox.ingest.files import InputFiles
 from dejavox.ingest.records import Reader, Record
 from dejavox.ingest.times import epoch_ms
 from dejavox.settings import Settings
@@ -50,7 +50,7 @@ def shown_members(listed: list[Member]) -> list[Member]:
 def records_in_files(positions: Collection[Position]) -> Iterator[Record]:
     for path in {position.topic for position in positions}:
         if Path(path).is_file():
-            yield from (record for record in Inputs([path]) if record.position in positions)
+            yield from (record for record in InputFiles([path]) if record.position in positions)
 
 
 def exhibits(

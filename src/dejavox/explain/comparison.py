@@ -18,7 +18,7 @@ _RADIUS = 4
 
 
 @dataclass(frozen=True)
-class Comparison:
+class AlignedPair:
     spectrograms: tuple[Frames, Frames]
     """In dB under each clip's own peak."""
     path: NDArray[np.intp]
@@ -27,14 +27,14 @@ class Comparison:
     """In dB along the path, apart from any difference in overall level."""
 
 
-def compare(first: Samples, second: Samples) -> Comparison:
+def compare(first: Samples, second: Samples) -> AlignedPair:
     energies = fbank(first), fbank(second)
     a, b = (_decibels(bands) for bands in energies)
     in_a, in_b = _shared_stretch(*energies)
     _, steps = fastdtw(_shape(a[in_a]), _shape(b[in_b]), radius=_RADIUS, dist=2)
     path = np.array(steps).T + np.array([[in_a.start], [in_b.start]])
     difference = b[path[1]] - a[path[0]]
-    return Comparison((a, b), path, difference - np.median(difference))
+    return AlignedPair((a, b), path, difference - np.median(difference))
 
 
 def _decibels(energies: Frames) -> Frames:

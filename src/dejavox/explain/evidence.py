@@ -13,13 +13,13 @@ from dejavox.matching import local_dtw, waveform
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Measurements:
     score: float
     z: float
     z_by_lag: NDArray[np.float64]
 
 
-def between(first: Samples, second: Samples) -> Evidence | None:
+def between(first: Samples, second: Samples) -> Measurements | None:
     """None if either clip holds no speech."""
     a, b = analyse(first), analyse(second)
     if not (a and b):
@@ -28,10 +28,10 @@ def between(first: Samples, second: Samples) -> Evidence | None:
     (correlation,) = waveform.correlate(a.clip, [b.clip], [peak])
     by_lag = waveform.z_by_lag(a.clip, b.clip, peak)
     # The detector gives up early on a pair that is plainly no copy, and then has no z of its own.
-    return Evidence(peak.score, correlation.z or float(np.abs(by_lag).max()), by_lag)
+    return Measurements(peak.score, correlation.z or float(np.abs(by_lag).max()), by_lag)
 
 
-def of_a_repeat() -> Evidence:
+def of_a_repeat() -> Measurements:
     """Two takes of the demo's passphrase, in one synthetic voice."""
     clips = files("dejavox") / "demo" / "clips"
     found = between(

@@ -9,8 +9,8 @@ from matplotlib.ticker import MaxNLocator
 
 from dejavox import pages, thresholds
 from dejavox.explain.case import Exhibit
-from dejavox.explain.comparison import Comparison
-from dejavox.explain.evidence import Evidence
+from dejavox.explain.comparison import AlignedPair
+from dejavox.explain.evidence import Measurements
 from dejavox.features.fbank import FRAMES_PER_SECOND, Frames
 
 _DECISIONS = {
@@ -37,7 +37,7 @@ def scores(exhibits: Sequence[Exhibit]) -> str:
     return pages.image(figure)
 
 
-def side_by_side(comparison: Comparison, numbers: Sequence[int]) -> str:
+def side_by_side(comparison: AlignedPair, numbers: Sequence[int]) -> str:
     figure = pages.new_figure(height=6)
     (*tops,), (warp, change) = figure.subplots(2, 2)
     seconds = comparison.path / FRAMES_PER_SECOND
@@ -58,7 +58,7 @@ def side_by_side(comparison: Comparison, numbers: Sequence[int]) -> str:
     return pages.image(figure)
 
 
-def waveforms(evidence: Evidence, repeat: Evidence, numbers: Sequence[int]) -> str:
+def waveforms(evidence: Measurements, repeat: Measurements, numbers: Sequence[int]) -> str:
     figure = pages.new_figure(height=2.8)
     titles = ("Members {} and {}".format(*numbers), "A repeat, for comparison")
     panels = figure.subplots(1, 2, sharey=True)

@@ -31,7 +31,7 @@ def now_ms() -> int:
     return time.time_ns() // 1_000_000
 
 
-class Inputs:
+class InputFiles:
     """Every record under some paths, in order. `-` is standard input."""
 
     def __init__(self, paths: Sequence[str], leave_out: str | None = None) -> None:

@@ -15,12 +15,10 @@ from urllib.parse import unquote
 
 from dejavox import limits
 from dejavox.errors import Outage, Rejected
-from dejavox.ingest.stores import Folder, NotThere, Store, TooLarge
+from dejavox.ingest.stores import AT_ONCE, AudioStore, Folder, NotThere, TooLarge
 from dejavox.settings import Settings
 from dejavox_schemas.internal import Position
 
-AT_ONCE = 32
-"""The most reads that are under way together."""
 NOT_LISTED = "audio points to a place that audio_prefixes does not list"
 
 # A larger object is read only at its turn, which bounds the memory of reading ahead.
@@ -51,7 +49,7 @@ class Pointers:
     """Use it from one thread at a time."""
 
     def __init__(self, settings: Settings) -> None:
-        self._stores: dict[str, Store] = {}
+        self._stores: dict[str, AudioStore] = {}
         for written in settings.audio_prefixes:
             prefix = _canonical(written).rstrip("/") + "/"
             if prefix.startswith("s3://"):

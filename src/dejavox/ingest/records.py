@@ -22,7 +22,8 @@ from dejavox.ingest.fields import (
     read_values,
 )
 from dejavox.ingest.paths import child, follow, obstacle, steps_of
-from dejavox.ingest.pointers import AT_ONCE, Pointers, Request
+from dejavox.ingest.pointers import Pointers, Request
+from dejavox.ingest.stores import AT_ONCE
 from dejavox.ingest.text import as_text
 from dejavox.ingest.times import epoch_ms
 from dejavox.settings import RESULT_FIELDS, Filter, Results, Settings

@@ -6,8 +6,7 @@ from typing import Any
 
 from dejavox import limits
 from dejavox.errors import DejavoxError, Outage, Rejected, needs_extra
-from dejavox.ingest.pointers import AT_ONCE
-from dejavox.ingest.stores import NotThere, TooLarge
+from dejavox.ingest.stores import AT_ONCE, NotThere, TooLarge
 from dejavox.settings import Settings
 
 with needs_extra("aws"):

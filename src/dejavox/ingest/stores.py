@@ -9,6 +9,9 @@ from typing import Protocol
 from dejavox import limits
 from dejavox.errors import Outage, Rejected
 
+AT_ONCE = 32
+"""The most reads that are under way together."""
+
 _RECORDS_FAULTS = {
     errno.ELOOP: "a link",
     errno.ENOTDIR: "a link, or a path through a file",
@@ -29,7 +32,7 @@ class TooLarge(Rejected):
         )
 
 
-class Store(Protocol):
+class AudioStore(Protocol):
     def read(self, name: str, most_bytes: int) -> bytes:
         """`name` is what follows the prefix. Raises `Rejected` or `Outage`."""
 

@@ -12,7 +12,7 @@ from dejavox.audio import RATE, Samples, effects
 from dejavox.lab import disguises, probing, searches
 from dejavox.lab.attacks import Attack, fakebob
 from dejavox.lab.bench import Bench, LabFingerprinter
-from dejavox.lab.corpus import Clip
+from dejavox.lab.corpus import CorpusClip
 from dejavox.lab.disguises import DISGUISES, Disguise
 from dejavox.lab.probing import Victim
 from dejavox.oneshot.models import SpeakerModel
@@ -93,7 +93,7 @@ ATTACKERS = (
 
 
 def starts(
-    speech: Sequence[tuple[Clip, Samples]], model: SpeakerModel, count: int, seed: int
+    speech: Sequence[tuple[CorpusClip, Samples]], model: SpeakerModel, count: int, seed: int
 ) -> list[Start]:
     """Fewer, or none, if too few named speakers have 45 s of speech or sound alike."""
     said: dict[str, list[Samples]] = defaultdict(list)

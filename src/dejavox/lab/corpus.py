@@ -23,7 +23,7 @@ _SPEAKERS_TO_HALVE = 4
 
 
 @dataclass(frozen=True)
-class Clip:
+class CorpusClip:
     path: Path
     set: str
     speaker: str
@@ -38,7 +38,7 @@ class Clip:
         return decode(self.path.read_bytes())
 
 
-def read_corpus(path: Path) -> list[Clip]:
+def read_corpus(path: Path) -> list[CorpusClip]:
     if not path.exists():
         raise DejavoxError(f"{path} does not exist.")
     manifest = next((path / name for name in _MANIFESTS if (path / name).is_file()), path)
@@ -49,15 +49,17 @@ def read_corpus(path: Path) -> list[Clip]:
     for name in dict.fromkeys(row["set"] for row in rows):
         own = [row for row in rows if row["set"] == name]
         clips += [
-            Clip(Path(row["path"]), name, row["speaker"], row["phrase"], row["recording"], half)
+            CorpusClip(
+                Path(row["path"]), name, row["speaker"], row["phrase"], row["recording"], half
+            )
             for row, half in zip(own, _halves(own), strict=True)
         ]
     return clips
 
 
-def distinct(clips: Iterable[Clip]) -> list[Clip]:
+def distinct(clips: Iterable[CorpusClip]) -> list[CorpusClip]:
     """Genuine traffic: the first clip of each recording."""
-    first: dict[tuple[str, str], Clip] = {}
+    first: dict[tuple[str, str], CorpusClip] = {}
     for clip in clips:
         first.setdefault((clip.set, clip.recording), clip)
     return list(first.values())

@@ -27,7 +27,7 @@ from dejavox.lab import (
 )
 from dejavox.lab.attacks import ATTACKS
 from dejavox.lab.bench import LabFingerprinter, Variant
-from dejavox.lab.corpus import Clip, distinct
+from dejavox.lab.corpus import CorpusClip, distinct
 from dejavox.lab.material import QUERY_SAMPLES, Material, material, readable, shuffled
 from dejavox.lab.victims import load_victim
 from dejavox.oneshot.calibration import rate_at_most
@@ -56,7 +56,7 @@ FULL, QUICK = Size(50, 102, 5_000, 300, 600), Size(2, 24, 90, 20, 35)
 
 @dataclass
 class Evaluation:
-    corpus: list[Clip]
+    corpus: list[CorpusClip]
     half: str
     rules: Rules
     model: str
@@ -89,7 +89,7 @@ class Evaluation:
         return load_victim(self.model, self.corpus)
 
     @cached_property
-    def _clips(self) -> list[Clip]:
+    def _clips(self) -> list[CorpusClip]:
         return [clip for clip in distinct(self.corpus) if self.half in ("all", clip.half)]
 
     @cached_property

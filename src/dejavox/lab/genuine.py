@@ -11,7 +11,7 @@ from dejavox.audio import Samples, effects
 from dejavox.lab import calls, probing
 from dejavox.lab.attacks import fakebob
 from dejavox.lab.bench import LabFingerprinter, Variant
-from dejavox.lab.corpus import Clip
+from dejavox.lab.corpus import CorpusClip
 from dejavox.lab.disguises import DISGUISES
 from dejavox.lab.material import QUERY_SAMPLES, Material
 from dejavox.matching import paper
@@ -24,7 +24,7 @@ CHANNELS = ("as recorded", "g711", "opus")
 
 _REJECTED_SHARE, _FAILURES_WITH_A_COLD = 0.05, 10
 
-Traffic = Sequence[tuple[Clip, Samples]]
+Traffic = Sequence[tuple[CorpusClip, Samples]]
 
 
 def with_line_sounds(traffic: Traffic, prompts: Sequence[Samples], seed: int) -> Traffic:

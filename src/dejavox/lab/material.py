@@ -6,7 +6,7 @@ import numpy as np
 
 from dejavox.audio import RATE, Samples
 from dejavox.errors import Rejected
-from dejavox.lab.corpus import Clip
+from dejavox.lab.corpus import CorpusClip
 
 QUERY_SAMPLES = 3 * RATE
 
@@ -23,8 +23,8 @@ class Material:
     """Recordings that no attack starts from: victims' enrolments, decoys and genuine queries."""
 
 
-def readable(clips: list[Clip], limit: int | None = None) -> list[tuple[Clip, Samples]]:
-    found: list[tuple[Clip, Samples]] = []
+def readable(clips: list[CorpusClip], limit: int | None = None) -> list[tuple[CorpusClip, Samples]]:
+    found: list[tuple[CorpusClip, Samples]] = []
     for clip in clips:
         if len(found) == limit:
             break
@@ -35,11 +35,11 @@ def readable(clips: list[Clip], limit: int | None = None) -> list[tuple[Clip, Sa
     return found
 
 
-def shuffled(clips: list[Clip], seed: int) -> list[Clip]:
+def shuffled(clips: list[CorpusClip], seed: int) -> list[CorpusClip]:
     return [clips[i] for i in np.random.default_rng(seed).permutation(len(clips))]
 
 
-def material(clips: list[Clip], attacks: int, seed: int) -> list[Material]:
+def material(clips: list[CorpusClip], attacks: int, seed: int) -> list[Material]:
     """For each set that is large enough. `clips` are distinct recordings."""
     sets = []
     for name in dict.fromkeys(clip.set for clip in clips):

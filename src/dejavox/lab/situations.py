@@ -10,7 +10,7 @@ from dejavox.audio import RATE, Samples, effects
 from dejavox.lab import probing
 from dejavox.lab.attacks import fakebob
 from dejavox.lab.bench import Bench, LabFingerprinter
-from dejavox.lab.corpus import Clip
+from dejavox.lab.corpus import CorpusClip
 from dejavox.lab.material import QUERY_SAMPLES, readable
 from dejavox_schemas.finding import Kind, Severity
 from dejavox_schemas.internal import Fingerprint
@@ -121,7 +121,7 @@ SITUATIONS: dict[str, Situation] = {
 }
 
 
-def reused_recordings(clips: list[Clip], fingerprinter: LabFingerprinter) -> Outcome | None:
+def reused_recordings(clips: list[CorpusClip], fingerprinter: LabFingerprinter) -> Outcome | None:
     """Where the corpus labels two or more clips as one recording, in either half."""
     sizes = Counter((clip.set, clip.recording) for clip in clips)
     groups = {key for key, size in sizes.items() if size >= 2}

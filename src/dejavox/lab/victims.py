@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from dejavox.errors import needs_extra
-from dejavox.lab.corpus import Clip
+from dejavox.lab.corpus import CorpusClip
 from dejavox.oneshot.models import SpeakerModel, load_model
 
 FITTED = "whisper-head"
 
 
-def load_victim(spec: str, corpus: Sequence[Clip]) -> SpeakerModel:
+def load_victim(spec: str, corpus: Sequence[CorpusClip]) -> SpeakerModel:
     """`whisper-head:FOLDER` reads Whisper's weights from there, and not from the hub."""
     kind, _, source = spec.partition(":")
     if kind != FITTED:

@@ -17,7 +17,7 @@ from torch.nn.functional import conv1d, gelu, normalize
 
 from dejavox.audio import RATE, Samples
 from dejavox.errors import DejavoxError
-from dejavox.lab.corpus import Clip, distinct
+from dejavox.lab.corpus import CorpusClip, distinct
 from dejavox.lab.material import readable
 from dejavox.oneshot.models import weights
 from dejavox.oneshot.models.interface import Embeddings, in_batches
@@ -29,7 +29,7 @@ _NUISANCE_DIRECTIONS = 20
 
 
 class WhisperHead:
-    def __init__(self, source: str, corpus: Sequence[Clip]) -> None:
+    def __init__(self, source: str, corpus: Sequence[CorpusClip]) -> None:
         self.device = torch.device("cpu")
         file = weights.find(source, "model.safetensors")
         try:
@@ -65,7 +65,7 @@ class WhisperHead:
         return torch.cat([hidden.mean(2), (hidden.var(2) + 1e-12).sqrt()], dim=1)
 
     @torch.no_grad()
-    def _fit(self, corpus: Sequence[Clip]) -> None:
+    def _fit(self, corpus: Sequence[CorpusClip]) -> None:
         said = defaultdict(list)
         tuning = [clip for clip in distinct(corpus) if clip.speaker and clip.half == "tune"]
         for clip, x in readable(tuning):

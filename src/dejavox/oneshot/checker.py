@@ -18,7 +18,14 @@ from dejavox.oneshot.calibration import read_calibration
 from dejavox.oneshot.distortions import BOTH, distort
 from dejavox.oneshot.models import is_service, load_model
 from dejavox.oneshot.rules import Scores
-from dejavox.oneshot.scoring import Gallery, Match, Scorer, batches, read_enrolments, require_same
+from dejavox.oneshot.scoring import (
+    Gallery,
+    Scorer,
+    SpeakerScore,
+    batches,
+    read_enrolments,
+    require_same,
+)
 from dejavox.oneshot.stopping import Indices, decide, draw_order
 
 REST_S = 15.0
@@ -52,7 +59,7 @@ _NO_CLAIM = Check(
 _NO_SCORE = Check("unchecked", "the model gave no score")
 
 
-class Checker:
+class OneShotChecker:
     def __init__(
         self,
         model: str,
@@ -125,7 +132,7 @@ class Checker:
         judged = iter(self._under_distortion(accepted) if accepted else ())
         return [check or next(judged) for check in settled]
 
-    def _under_distortion(self, accepted: list[tuple[Trial, Match]]) -> list[Check]:
+    def _under_distortion(self, accepted: list[tuple[Trial, SpeakerScore]]) -> list[Check]:
         rule = self._calibration.rule
         rngs = [self._secret_rng(trial) for trial, _ in accepted]
 
@@ -144,7 +151,7 @@ class Checker:
         decisions = decide(rule, plain, np.array([draw_order(rule, rng) for rng in rngs]), fetch)
         return list(map(_to_check, decisions.margins, decisions.scores))
 
-    def _settled(self, match: Match | None) -> Check | None:
+    def _settled(self, match: SpeakerScore | None) -> Check | None:
         threshold = self._calibration.threshold
         if match is None:
             return _NOT_ENROLLED

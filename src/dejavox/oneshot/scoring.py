@@ -22,7 +22,7 @@ Embed = Callable[[Sequence[Samples]], Embeddings]
 Enrolments = Mapping[str, Embeddings]
 
 
-class Match(Struct, frozen=True):
+class SpeakerScore(Struct, frozen=True):
     speaker: str
     score: float
 
@@ -32,7 +32,7 @@ class Scorer(Protocol):
 
     def score(
         self, claims: Sequence[tuple[Samples, str]], variants: Sequence[str] = ()
-    ) -> list[Match | None]:
+    ) -> list[SpeakerScore | None]:
         """None for a speaker who is not enrolled. An empty name asks for the best match.
 
         `variants` says what has been done to each claim's audio, if anything.
@@ -75,11 +75,11 @@ class Gallery:
 
     def score(
         self, claims: Sequence[tuple[Samples, str]], variants: Sequence[str] = ()
-    ) -> list[Match | None]:
+    ) -> list[SpeakerScore | None]:
         """An array that is scored against several speakers is embedded once."""
         clips = {id(x): x for x, name in claims if not name or name in self.enrolments()}
         rows = dict(zip(clips, self.model.embed(list(clips.values())), strict=True))
-        matches: list[Match | None] = []
+        matches: list[SpeakerScore | None] = []
         for (x, claimed), variant in zip(
             claims, variants or [UNDISTORTED] * len(claims), strict=True
         ):
@@ -88,10 +88,10 @@ class Gallery:
             matches.append(self._match(rows[id(x)], name, variant) if is_enrolled else None)
         return matches
 
-    def _match(self, query: Embeddings, name: str, variant: str) -> Match:
+    def _match(self, query: Embeddings, name: str, variant: str) -> SpeakerScore:
         if scoring := self.scoring(name, variant):
-            return Match(name, float(back_end.score(query, *scoring)))
-        return Match(name, float(self.enrolments(variant)[name] @ query))
+            return SpeakerScore(name, float(back_end.score(query, *scoring)))
+        return SpeakerScore(name, float(self.enrolments(variant)[name] @ query))
 
 
 def read_enrolments(folder: Path, embed: Embed) -> dict[str, Embeddings]:

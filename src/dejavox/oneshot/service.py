@@ -12,7 +12,7 @@ from dejavox import tls
 from dejavox.audio import RATE, Samples
 from dejavox.audio.wav import to_wav
 from dejavox.errors import DejavoxError
-from dejavox.oneshot.scoring import Match, batches, require_same
+from dejavox.oneshot.scoring import SpeakerScore, batches, require_same
 
 TIMEOUT_S = 5.0
 """For one request, from connecting to the last byte."""
@@ -30,7 +30,7 @@ class Unavailable(DejavoxError):
 
 class _Answer(msgspec.Struct):
     model: str
-    results: list[Match | None]
+    results: list[SpeakerScore | None]
 
 
 class Service:
@@ -52,13 +52,13 @@ class Service:
 
     def score(
         self, claims: Sequence[tuple[Samples, str]], variants: Sequence[str] = ()
-    ) -> list[Match | None]:
+    ) -> list[SpeakerScore | None]:
         """With no claims, this only learns or checks `identity`."""
         # In a thread of its own, because the caller's may already be running an event loop.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(asyncio.run, self._score(claims)).result()
 
-    async def _score(self, claims: Sequence[tuple[Samples, str]]) -> list[Match | None]:
+    async def _score(self, claims: Sequence[tuple[Samples, str]]) -> list[SpeakerScore | None]:
         timeout = aiohttp.ClientTimeout(TIMEOUT_S, ceil_threshold=float("inf"))
         async with aiohttp.ClientSession(headers=self._headers, timeout=timeout) as session:
             parts = batches([len(x) for x, _ in claims], _REQUEST_SAMPLES)
@@ -66,7 +66,7 @@ class Service:
 
     async def _ask(
         self, session: aiohttp.ClientSession, claims: Sequence[tuple[Samples, str]]
-    ) -> list[Match | None]:
+    ) -> list[SpeakerScore | None]:
         trials = [{"audio": to_wav(x), "speaker": name or None} for x, name in claims]
         body = msgspec.json.encode({"trials": trials})
         for pause in RETRY_PAUSES_S:
@@ -101,7 +101,7 @@ class Service:
                 f"The scoring service cannot be reached ({type(error).__name__})."
             ) from None
 
-    def _read(self, body: bytes, count: int) -> list[Match | None]:
+    def _read(self, body: bytes, count: int) -> list[SpeakerScore | None]:
         try:
             answer = msgspec.json.decode(body, type=_Answer)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

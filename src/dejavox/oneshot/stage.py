@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from dejavox.audio import Samples
-from dejavox.oneshot.checker import Checker, Trial
+from dejavox.oneshot.checker import OneShotChecker, Trial
 from dejavox.settings import Settings
 from dejavox_schemas.internal import Fingerprint, OneShotResult
 
@@ -16,7 +16,7 @@ class OneShotStage:
         assert settings.model
         assert settings.calibration
         enrol = Path(settings.enrol) if settings.enrol else None
-        self._checker = Checker(
+        self._checker = OneShotChecker(
             settings.model, Path(settings.calibration), enrol, secret, token=settings.model_token
         )
 

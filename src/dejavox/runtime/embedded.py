@@ -13,7 +13,7 @@ from dejavox.stages.outputs import Joined, Output, Redelivered, Spared, Withdraw
 from dejavox.state.memory import MemoryStore
 from dejavox.state.table import Table
 from dejavox_schemas.finding import Finding
-from dejavox_schemas.internal import Dismissal, Fingerprint, Message, Tick
+from dejavox_schemas.internal import Dismiss, Fingerprint, Message, Tick
 from dejavox_schemas.public import Verdict
 
 _TICK_MS = 1_000
@@ -66,7 +66,7 @@ class Embedded:
         """Each open finding as it stands, and the accounts that it has met within the window."""
         return self._partition.campaigns.findings.as_they_stand(self._clock())
 
-    def dismiss(self, dismissal: Dismissal) -> bool:
+    def dismiss(self, dismissal: Dismiss) -> bool:
         """Returns whether there was such an open finding."""
         return bool(self._run([dismissal]))
 

@@ -37,7 +37,7 @@ class Partition:
         """`is_partial` says that the table holds only the partition's latest history."""
         self.table, self.number, self.is_partial = table, number, is_partial
         self._rules, self._clock, self._allow_list = rules, clock, allow_list or AllowList(None)
-        self._cluster = ClusterStage(table, rules, number, is_partial=is_partial)
+        self.cluster = ClusterStage(table, rules, number, is_partial=is_partial)
         self._referred: OrderedDict[tuple[object, ...], None] = OrderedDict()
 
     @cached_property
@@ -49,7 +49,7 @@ class Partition:
         self, stream: Stream, messages: Iterable[Message], time_ms: int, request: int | None = None
     ) -> list[Output]:
         """`time_ms` is when the messages were sent, which stays the same if they are read again."""
-        stage = self._cluster if stream is Stream.POSTINGS else self.campaigns
+        stage = self.cluster if stream is Stream.POSTINGS else self.campaigns
         self.table.advance_to(self._clock())
         outputs: list[Output] = []
         for message in messages:

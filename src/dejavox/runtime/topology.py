@@ -25,7 +25,7 @@ from dejavox_schemas.internal import (
     Awaited,
     Comparison,
     Decision,
-    Dismissal,
+    Dismiss,
     Enquiry,
     Fingerprint,
     ForCampaign,
@@ -103,7 +103,7 @@ class Partitioning:
             ):
                 number = hashing.number(query.tenant) % self.campaign_partitions
                 return [Place(Stream.MATCHES, number)]
-            case Dismissal():
+            case Dismiss():
                 return [Place(Stream.MATCHES, n) for n in range(self.campaign_partitions)]
         return []
 

@@ -25,13 +25,13 @@ class Refusal(Exception):
         self.status = status
 
 
-class Endpoint(NamedTuple):
+class ListenAddress(NamedTuple):
     host: str
     port: int
     tls: ssl.SSLContext | None
 
     @classmethod
-    def of(cls, settings: Settings) -> "Endpoint":
+    def of(cls, settings: Settings) -> "ListenAddress":
         """Refuses settings under which anyone on the network could ask."""
         found = _LISTEN.fullmatch(settings.listen or str(DEFAULT_PORT))
         if not found or int(found[2]) > 65535:

@@ -11,7 +11,7 @@ from dejavox import limits
 from dejavox.alerts.terms import json_line
 from dejavox.server import metrics
 from dejavox.server.access import Refusal, require_access
-from dejavox.server.checker import Checker
+from dejavox.server.checker import RequestChecker
 from dejavox.server.connections import Connections
 from dejavox.server.inquiry import Cause, not_checked
 from dejavox.server.records import Records
@@ -25,7 +25,9 @@ _HEADERS = {
 }
 
 
-def application(checker: Checker, connections: Connections, token: str | None) -> web.Application:
+def application(
+    checker: RequestChecker, connections: Connections, token: str | None
+) -> web.Application:
     records = Records()
 
     @web.middleware

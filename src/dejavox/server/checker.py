@@ -19,7 +19,7 @@ _MOST_BYTES = 128 * 2**20
 _LOG_FAILURES_EVERY_S = 10
 
 
-class Checker:
+class RequestChecker:
     def __init__(self, settings: Settings, decoders: Decoders, backend: Backend) -> None:
         self._settings, self._decoders, self._backend = settings, decoders, backend
         self._bytes_in_hand: dict[asyncio.Task[None], int] = {}

@@ -10,8 +10,8 @@ from aiohttp.http import HttpProcessingError
 
 from dejavox.errors import DejavoxError
 from dejavox.server import api
-from dejavox.server.access import Endpoint, is_loopback
-from dejavox.server.checker import Checker
+from dejavox.server.access import ListenAddress, is_loopback
+from dejavox.server.checker import RequestChecker
 from dejavox.server.connections import KEEP_ALIVE_S, SLOW_CLIENT_S, Connections
 from dejavox.server.decoders import Decoders
 from dejavox.server.inquiry import Backend
@@ -26,13 +26,15 @@ _PATIENCE_S = 10
 _LINGER_S = 2
 
 
-async def serve(settings: Settings, endpoint: Endpoint, jobs: int, *, has_broker: bool) -> None:
+async def serve(
+    settings: Settings, endpoint: ListenAddress, jobs: int, *, has_broker: bool
+) -> None:
     """Until SIGTERM or SIGINT. Health is answered from the start, while the rest is opening."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     backend, decoders = _backend(settings, has_broker), Decoders(settings, jobs)
-    checker, connections = Checker(settings, decoders, backend), Connections()
+    checker, connections = RequestChecker(settings, decoders, backend), Connections()
     runner = _runner(api.application(checker, connections, settings.serve_token))
 
     async def open_and_run() -> None:
@@ -93,7 +95,7 @@ def _is_our_fault(entry: logging.LogRecord) -> bool:
 
 
 async def _listen(
-    endpoint: Endpoint, runner: web.AppRunner, connections: Connections
+    endpoint: ListenAddress, runner: web.AppRunner, connections: Connections
 ) -> asyncio.Server:
     new_handler, (host, port, tls) = runner.server, endpoint
     assert new_handler

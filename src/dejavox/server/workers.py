@@ -21,8 +21,9 @@ from dejavox.settings import Settings
 from dejavox.state.deployment import History
 from dejavox_schemas.internal import FORMAT, Fingerprint, Ticket
 from dejavox_schemas.public import DeadLetter
-from dejavox_streams import connection, facts, rights, shared_settings
-from dejavox_streams.topic_policy import SMALLEST_MESSAGE_BYTES
+from dejavox_streams.client import connection, rights
+from dejavox_streams.deployment import facts, shared_settings
+from dejavox_streams.provisioning.topic_policy import SMALLEST_MESSAGE_BYTES
 from dejavox_streams.topics import Topic, Topics
 
 log = logging.getLogger("dejavox")

@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from dejavox.audio import effects
 from dejavox.errors import DejavoxError
-from dejavox.lab.corpus import Clip
+from dejavox.lab.corpus import CorpusClip
 from dejavox.lab.oneshot.accuracy import Defence, Detector, accuracy, share
 from dejavox.lab.oneshot.baselines import baselines
 from dejavox.lab.oneshot.early_stop import price, whole
@@ -40,7 +40,7 @@ _UNDEFENDED = Defence((), lambda scores: np.zeros(len(scores), bool))
 
 
 def measure(
-    clips: list[Clip],
+    clips: list[CorpusClip],
     model: str,
     *,
     quick: bool,

@@ -25,7 +25,7 @@ _BATCH = {"cpu": 12, "cuda": 256}
 
 
 @dataclass(frozen=True)
-class Attacker:
+class GradientAttacker:
     model: Differentiable
     gallery: Gallery
     recognisers: Sequence[Recogniser]

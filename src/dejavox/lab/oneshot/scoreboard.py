@@ -11,7 +11,7 @@ from dejavox.errors import DejavoxError
 from dejavox.lab.oneshot.trials import Claim
 from dejavox.oneshot.distortions import UNDISTORTED, distort
 from dejavox.oneshot.rules import Rule, Scores
-from dejavox.oneshot.scoring import Match, Scorer
+from dejavox.oneshot.scoring import Scorer, SpeakerScore
 from dejavox.oneshot.stopping import Decisions, draw_order, replay
 
 _BATCH = 128
@@ -56,7 +56,7 @@ class Scoreboard:
             self._known[cell] = [next(scores) for _ in cell[0].enrolments]
 
 
-def scores_of(matches: list[Match | None]) -> list[float]:
+def scores_of(matches: list[SpeakerScore | None]) -> list[float]:
     scores = [match.score for match in matches if match]
     if len(scores) < len(matches):
         raise DejavoxError("Each speaker of the corpus must be enrolled at the service, by name.")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dejavox.errors import DejavoxError
-from dejavox.lab.corpus import Clip
+from dejavox.lab.corpus import CorpusClip
 from dejavox.lab.oneshot.back_ends import BackEnds
 from dejavox.lab.oneshot.scoreboard import Scoreboard, scores_of
 from dejavox.lab.oneshot.tasks import Recogniser, recogniser
@@ -21,7 +21,7 @@ from dejavox.oneshot.rules import PUBLISHED_VARIANTS, Linear, OneClass, Scores, 
 from dejavox.oneshot.scoring import Gallery, Scorer
 
 if TYPE_CHECKING:
-    from dejavox.lab.oneshot.examples import Attacker
+    from dejavox.lab.oneshot.examples import GradientAttacker
 
 FITTED_ON = ("PGD", "CW", "FM")
 """FGSM and UNIV are left for a rule to meet unprepared."""
@@ -50,7 +50,7 @@ class Plan:
 class Study:
     def __init__(
         self,
-        clips: Sequence[Clip],
+        clips: Sequence[CorpusClip],
         model: str,
         tasks: Sequence[Task],
         plan: Plan,
@@ -138,16 +138,16 @@ class Study:
         return fitting.fit_published(genuine, self.recogniser(task).threshold)
 
     @cached_property
-    def attacker(self) -> "Attacker | None":
+    def attacker(self) -> "GradientAttacker | None":
         """Only a model in this process is ever attacked, and only one with gradients."""
         gallery = self.scorer
         if not (isinstance(gallery, Gallery) and isinstance(gallery.model, Differentiable)):
             return None
-        from dejavox.lab.oneshot.examples import Attacker
+        from dejavox.lab.oneshot.examples import GradientAttacker
 
         recognisers = [self.recogniser(task) for task in self._tasks]
         genuine = self.genuine_scores(self._tasks[0], ())[:, 0]
-        return Attacker(gallery.model, gallery, recognisers, genuine, self._cache)
+        return GradientAttacker(gallery.model, gallery, recognisers, genuine, self._cache)
 
     @cached_property
     def seen_examples(self) -> list[Example]:

@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 from dejavox.audio import RATE, Samples
 from dejavox.errors import DejavoxError, Rejected
-from dejavox.lab.corpus import Clip, Half, distinct
+from dejavox.lab.corpus import CorpusClip, Half, distinct
 from dejavox.oneshot.models import Embeddings, centroid
 from dejavox.oneshot.rules import Task
 from dejavox.oneshot.scoring import Embed
@@ -65,10 +65,10 @@ class Example:
 
 
 def cut(
-    clips: Sequence[Clip], half: Half, seconds: float, most: int, rng: Generator
+    clips: Sequence[CorpusClip], half: Half, seconds: float, most: int, rng: Generator
 ) -> list[Piece]:
     """About `most` pieces, by speakers of one half who are nowhere in the other."""
-    spoken: dict[str, list[Clip]] = defaultdict(list)
+    spoken: dict[str, list[CorpusClip]] = defaultdict(list)
     for clip in distinct(clips):
         if clip.speaker:
             spoken[clip.speaker].append(clip)
@@ -89,7 +89,7 @@ def cut(
     return pieces
 
 
-def _pieces(clips: list[Clip], length: int, most: int) -> list[Piece]:
+def _pieces(clips: list[CorpusClip], length: int, most: int) -> list[Piece]:
     """A clip shorter than `length` is one piece."""
     pieces = []
     for clip in clips:

@@ -40,7 +40,7 @@ from dejavox.stages.campaign.ledger import Ledger
 from dejavox.stages.campaign.subject import Extent, Headline, Subject
 from dejavox.stages.outputs import Output, Withdrawn
 from dejavox_schemas.finding import Activity, Finding, Member, Severity
-from dejavox_schemas.internal import Dismissal
+from dejavox_schemas.internal import Dismiss
 from dejavox_schemas.public import Verdict
 
 # This bounds a tick's work, and its record in the changelog. If more are due, the stage asks for
@@ -95,7 +95,7 @@ class Findings:
         reason = f"{closing.reason.removesuffix('.')}; {because}." if because else closing.reason
         return [replace(closing, reason=reason)]
 
-    def dismiss(self, dismissal: Dismissal, time_ms: int) -> list[Output]:
+    def dismiss(self, dismissal: Dismiss, time_ms: int) -> list[Output]:
         """The subject stays, and opens a finding with a new uid if it grows."""
         subject = self._ledger.subject_of(dismissal.uid)
         if not (subject and subject.status.announced):

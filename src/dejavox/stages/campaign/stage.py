@@ -16,7 +16,7 @@ from dejavox.stages.outputs import Output
 from dejavox.state.table import Table
 from dejavox_schemas.internal import (
     Decision,
-    Dismissal,
+    Dismiss,
     Enquiry,
     Match,
     Message,
@@ -53,7 +53,7 @@ class CampaignStage:
                 return self._on_watched(message, time_ms)
             case OneShotResult():
                 return self._on_one_shot_result(message, time_ms)
-            case Dismissal():
+            case Dismiss():
                 return self.findings.dismiss(message, time_ms)
             case Enquiry():
                 return []

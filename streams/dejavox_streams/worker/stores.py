@@ -1,4 +1,4 @@
-"""The partitions of one stream that this worker holds, each a RocksDB folder named by its number.
+"""The partitions of one table that this worker holds, each a RocksDB folder named by its number.
 
 Faust's own tables are not used. Their store writes RocksDB ahead of the changelog, and a worker
 that has any does nothing else until all of them are recovered.
@@ -11,21 +11,23 @@ import uuid
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
+from typing import Generic
 
 from dejavox.ingest.files import now_ms
 from dejavox.rules import Rules
 from dejavox.runtime.allowlist import AllowList
 from dejavox.runtime.changelog import Changelog
 from dejavox.runtime.partition import Partition
-from dejavox.runtime.topology import Place, Stream
+from dejavox.runtime.topology import Place
 from dejavox.state.deployment import History
 from dejavox.state.rocks import Damaged, RocksStore
 from dejavox.state.table import Table
+from dejavox_streams.topics import Stage, StateTable
 
 log = logging.getLogger("dejavox")
 
 
-class Held:
+class PartitionStore:
     """One database, with the changelog that it is restored from."""
 
     def __init__(self, path: Path, place: Place, history: History, rules: Rules) -> None:
@@ -38,16 +40,27 @@ class Held:
         discard(self.store.path)
 
 
-class Tables:
+class TableStores(Generic[Stage]):
+    """Opens and closes a table's databases as the group assigns and revokes its partitions."""
+
     def __init__(
-        self, stream: Stream, folder: Path, history: History, rules: Rules, allow_list: AllowList
+        self,
+        table: StateTable[Stage],
+        folder: Path,
+        history: History,
+        rules: Rules,
+        allow_list: AllowList,
     ) -> None:
-        self.stream, self._folder = stream, folder
+        self._table, self.stream, self._folder = table, table.stream, folder
         self._history, self._rules, self._allow_list = history, rules, allow_list
-        self.held: dict[int, Held] = {}
+        self.held: dict[int, PartitionStore] = {}
         self.partitions: dict[int, Partition] = {}
         """What the agent works on: each partition that has been recovered, or else its preview."""
-        self._previews: dict[int, Held] = {}
+        self._previews: dict[int, PartitionStore] = {}
+
+    def stages(self) -> list[Stage]:
+        """Return the stage of each partition that the agent is working on."""
+        return [self._table.stage(partition) for partition in self.partitions.values()]
 
     def hold(self, numbers: Collection[int]) -> None:
         """Hold these partitions and no others. None is ready for the agent yet."""
@@ -63,7 +76,7 @@ class Tables:
         self.held.pop(number).discard()
         self.held[number] = self._open(str(number), number)
 
-    def new_preview(self, number: int) -> Held:
+    def new_preview(self, number: int) -> PartitionStore:
         """An empty database that stands in for the partition's own, until that is recovered."""
         self._previews[number] = self._open(f"{number}-preview", number)
         return self._previews[number]
@@ -71,7 +84,7 @@ class Tables:
     def end_preview(self, number: int) -> None:
         self._previews.pop(number).discard()
 
-    def partition_of(self, held: Held) -> Partition:
+    def partition_of(self, held: PartitionStore) -> Partition:
         number = held.place.partition
         is_partial = held is not self.held[number]
         return Partition(
@@ -89,9 +102,13 @@ class Tables:
         for number in self.held.keys() - set(keeping):
             self.held.pop(number).store.close(finish_purge=False)
 
-    def _open(self, name: str, number: int) -> Held:
+    def _open(self, name: str, number: int) -> PartitionStore:
         opening = partial(
-            Held, self._folder / name, Place(self.stream, number), self._history, self._rules
+            PartitionStore,
+            self._folder / name,
+            Place(self.stream, number),
+            self._history,
+            self._rules,
         )
         try:
             return opening()

@@ -8,7 +8,7 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
-from dejavox_streams.shared_settings import in_words
+from dejavox.settings import in_words
 from dejavox_streams.topics import Topic
 
 Config = dict[str, str]

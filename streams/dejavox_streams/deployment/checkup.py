@@ -7,8 +7,10 @@ from aiokafka import ConsumerRecord
 
 from dejavox.errors import DejavoxError
 from dejavox.settings import Settings
-from dejavox_streams import connection, facts, new_topics, rights
-from dejavox_streams.survey import survey_topics
+from dejavox_streams.client import connection, rights
+from dejavox_streams.deployment import facts
+from dejavox_streams.provisioning import new_topics
+from dejavox_streams.provisioning.survey import survey_topics
 from dejavox_streams.topics import Topics
 
 

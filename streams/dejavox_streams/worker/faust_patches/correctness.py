@@ -6,7 +6,6 @@ Faust's own producer and commits are not patched but switched off: `checkpoint.p
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-import faust
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import CommitFailedError, IllegalStateError, KafkaError
 from faust.app.base import BootStrategy
@@ -16,17 +15,17 @@ from typing_extensions import override
 
 from dejavox.ingest.files import now_ms
 from dejavox.settings import Settings
-from dejavox_streams import connection
-from dejavox_streams.faust_patches import speed
-from dejavox_streams.inputs import Batch, Inputs
+from dejavox_streams.client import connection
 from dejavox_streams.topics import Topics
+from dejavox_streams.worker.faust_patches import speed
+from dejavox_streams.worker.inputs import FetchedBatch, Inputs
 
 
 class _WithoutProducer(BootStrategy):
     enable_kafka_producer = False
 
 
-class App(faust.App):
+class App(speed.BatchingApp):
     BootStrategy = _WithoutProducer
 
     def __init__(
@@ -82,6 +81,8 @@ class _Readable:
 
 
 class ConsumerThread(speed.BatchingThread):
+    app: App
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._reached: dict[TP, int] = {}
@@ -117,7 +118,7 @@ class ConsumerThread(speed.BatchingThread):
             readable = tp in active_partitions and state.has_valid_position
             if readable and self._reached.get(tp) != state.position:
                 self._reached[tp] = state.position
-                batches.append(Batch(tp, [], state.position))
+                batches.append(FetchedBatch(tp, [], state.position))
         return batches
 
     @override
@@ -155,6 +156,7 @@ class ConsumerThread(speed.BatchingThread):
 
 
 class Consumer(speed.BatchingConsumer):
+    app: App
     _thread: ConsumerThread
 
     def __init__(self, *arguments: Any, **options: Any) -> None:

@@ -16,9 +16,11 @@ from dejavox.runtime.topology import Stream
 from dejavox.settings import Settings
 from dejavox.state.deployment import Deployment, History
 from dejavox_schemas.internal import FORMAT
-from dejavox_streams import connection, provision, shared_settings
-from dejavox_streams.survey import Survey, survey_topics
-from dejavox_streams.topic_policy import retention_ms
+from dejavox_streams.client import connection
+from dejavox_streams.deployment import shared_settings
+from dejavox_streams.provisioning import provision
+from dejavox_streams.provisioning.survey import Survey, survey_topics
+from dejavox_streams.provisioning.topic_policy import retention_ms
 from dejavox_streams.topics import Topics
 
 log = logging.getLogger("dejavox")

@@ -16,8 +16,9 @@ from aiokafka.errors import (
 
 from dejavox.errors import DejavoxError
 from dejavox.settings import Settings
-from dejavox_streams import connection, topic_policy
-from dejavox_streams.topic_policy import Config
+from dejavox_streams.client import connection
+from dejavox_streams.provisioning import topic_policy
+from dejavox_streams.provisioning.topic_policy import Config
 from dejavox_streams.topics import Topic
 
 log = logging.getLogger("dejavox")

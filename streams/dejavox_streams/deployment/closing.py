@@ -14,7 +14,9 @@ from dejavox.state.memory import MemoryStore
 from dejavox.state.table import Table
 from dejavox_schemas.finding import Activity, Finding
 from dejavox_schemas.internal import FORMAT
-from dejavox_streams import connection, facts, provision
+from dejavox_streams.client import connection
+from dejavox_streams.deployment import facts
+from dejavox_streams.provisioning import provision
 from dejavox_streams.topics import Topics
 
 

@@ -10,7 +10,7 @@ from dejavox.alerts.board import Board
 from dejavox.alerts.reading import Alert, read_alert
 from dejavox.settings import Settings
 from dejavox_schemas.public import Dismissal
-from dejavox_streams import connection
+from dejavox_streams.client import connection
 from dejavox_streams.topics import Topics
 
 

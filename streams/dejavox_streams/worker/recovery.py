@@ -17,6 +17,7 @@ Campaigns have no preview, because a finding must not be opened twice. They are 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import Any
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from faust.types import TP
@@ -24,10 +25,10 @@ from faust.types import TP
 from dejavox.runtime.changelog import Stored
 from dejavox.runtime.partition import Partition
 from dejavox.runtime.topology import Place, Stream
-from dejavox_streams import metrics
-from dejavox_streams.inputs import Inputs, Queue
-from dejavox_streams.tables import Held, Tables
+from dejavox_streams.monitoring import metrics
 from dejavox_streams.topics import Topics
+from dejavox_streams.worker.inputs import Inputs, PartitionQueue
+from dejavox_streams.worker.stores import PartitionStore, TableStores
 
 log = logging.getLogger("dejavox")
 
@@ -56,7 +57,7 @@ class Recovery:
         self._starts: dict[TopicPartition, int] = {}
         self._ends: dict[TopicPartition, int] = {}
 
-    async def run(self, tables: list[Tables]) -> None:
+    async def run(self, tables: list[TableStores[Any]]) -> None:
         """Returns when all are recovered, or soon after the inputs close.
 
         The caller has put the stateful queues on hold. This is never cancelled, because a replay
@@ -69,7 +70,7 @@ class Recovery:
         finally:
             self._consumer.unsubscribe()
 
-    async def _recover(self, tables: list[Tables]) -> None:
+    async def _recover(self, tables: list[TableStores[Any]]) -> None:
         queues, places = self._inputs.queues(), []
         for each in sorted(tables, key=lambda each: each.stream is not Stream.MATCHES):
             topic = self._topics.of(each.stream)
@@ -96,7 +97,7 @@ class Recovery:
                 await self._take_over(each, place, queue, committed)
             log.info("Every partition is recovered.")
 
-    async def _restore_or_preview(self, tables: Tables, place: Place) -> bool:
+    async def _restore_or_preview(self, tables: TableStores[Any], place: Place) -> bool:
         """Returns whether the agent is to start on a preview."""
         changelog, number = self._changelog(place), place.partition
         end = self._ends[changelog]
@@ -112,7 +113,7 @@ class Recovery:
         tables.partitions[number] = tables.partition_of(held)
         return is_previewed
 
-    async def _restore(self, held: Held) -> None:
+    async def _restore(self, held: PartitionStore) -> None:
         changelog = self._changelog(held.place)
         end = self._ends[changelog]
         async for record in self._read(changelog, held.changelog.next_offset, end):
@@ -121,7 +122,9 @@ class Recovery:
                 metrics.count_untrusted(cause, record)
         held.changelog.restored_to(end)
 
-    async def _take_over(self, tables: Tables, place: Place, queue: Queue, committed: int) -> None:
+    async def _take_over(
+        self, tables: TableStores[Any], place: Place, queue: PartitionQueue, committed: int
+    ) -> None:
         held, tp = tables.held[place.partition], self._input(place)
         await self._restore(held)
         partition, replayed = tables.partition_of(held), committed

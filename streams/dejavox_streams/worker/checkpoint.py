@@ -9,7 +9,7 @@ from faust.types import TP
 from dejavox.runtime.changelog import Changelog
 
 
-class Record(NamedTuple):
+class ProducerRecord(NamedTuple):
     topic: str
     value: bytes
     partition: int | None = None
@@ -17,7 +17,7 @@ class Record(NamedTuple):
 
 
 class Sender(Protocol):
-    async def send(self, records: Sequence[Record]) -> Awaitable[list[int]]:
+    async def send(self, records: Sequence[ProducerRecord]) -> Awaitable[list[int]]:
         """Queue the records. Awaiting the result gives their offsets, once the broker has them."""
 
     async def drain(self) -> None:
@@ -65,7 +65,9 @@ class Checkpoint:
             # 4. Write the changelog. After a crash before it is whole, some outputs are sent a
             #    second time, with the same ids.
             acknowledgements = {
-                tp: await self._sender.send([Record(tp.topic, v, tp.partition) for v in values])
+                tp: await self._sender.send(
+                    [ProducerRecord(tp.topic, v, tp.partition) for v in values]
+                )
                 for tp, values in sealed.items()
             }
 

@@ -4,11 +4,11 @@ import logging
 import time
 from collections import Counter
 
-from dejavox_streams import metrics
-from dejavox_streams.exits import Interrupted
-from dejavox_streams.faust_patches.correctness import Consumer
-from dejavox_streams.health import Health
-from dejavox_streams.inputs import Inputs
+from dejavox_streams.monitoring import metrics
+from dejavox_streams.monitoring.health import Health
+from dejavox_streams.worker.exits import Interrupted
+from dejavox_streams.worker.faust_patches.correctness import Consumer
+from dejavox_streams.worker.inputs import Inputs
 
 log = logging.getLogger("dejavox")
 

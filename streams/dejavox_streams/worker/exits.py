@@ -11,8 +11,9 @@ from aiokafka.errors import CommitFailedError, KafkaTimeoutError
 
 from dejavox.errors import DejavoxError
 from dejavox.state.rocks import Damaged
-from dejavox_streams import metrics, tables
-from dejavox_streams.connection import explain
+from dejavox_streams.client.connection import explain
+from dejavox_streams.monitoring import metrics
+from dejavox_streams.worker import stores
 
 log = logging.getLogger("dejavox")
 
@@ -43,7 +44,7 @@ def exit_or_restart(error: BaseException) -> NoReturn:
 
 
 def _discard(damage: Damaged) -> Interrupted:
-    tables.discard(damage.path)
+    stores.discard(damage.path)
     return Interrupted(f"{damage.path} is damaged ({damage.cause}), and will be rebuilt")
 
 

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 from aiokafka import AIOKafkaProducer
 
-from dejavox_streams import metrics
-from dejavox_streams.checkpoint import Record
-from dejavox_streams.exits import Interrupted, exit_or_restart
+from dejavox_streams.monitoring import metrics
+from dejavox_streams.worker.checkpoint import ProducerRecord
+from dejavox_streams.worker.exits import Interrupted, exit_or_restart
 
 log = logging.getLogger("dejavox")
 
@@ -22,7 +22,7 @@ class Outbox:
         self._producer = producer
         self._unacknowledged: set[asyncio.Future[list[int]]] = set()
 
-    async def send(self, records: Sequence[Record]) -> asyncio.Future[list[int]]:
+    async def send(self, records: Sequence[ProducerRecord]) -> asyncio.Future[list[int]]:
         """Queue the records. The future gives their offsets, once the broker has them all."""
         # This comes before the first await, so that `drain` also waits for records that a full
         # producer has not taken yet.

@@ -15,9 +15,10 @@ from aiokafka.errors import (
 from dejavox.errors import DejavoxError
 from dejavox.settings import Settings
 from dejavox.state.deployment import Deployment
-from dejavox_streams import connection, new_topics, rights, topic_policy
-from dejavox_streams.survey import Survey, survey_topics
-from dejavox_streams.topic_policy import Config, retention_ms
+from dejavox_streams.client import connection, rights
+from dejavox_streams.provisioning import new_topics, topic_policy
+from dejavox_streams.provisioning.survey import Survey, survey_topics
+from dejavox_streams.provisioning.topic_policy import Config, retention_ms
 from dejavox_streams.topics import DEFAULT_PARTITIONS, Topics
 
 log = logging.getLogger("dejavox")

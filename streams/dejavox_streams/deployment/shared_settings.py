@@ -2,7 +2,7 @@
 
 import msgspec
 
-from dejavox.settings import Settings
+from dejavox.settings import Settings, in_words
 from dejavox.stages import hashing
 from dejavox.state.deployment import Shared
 
@@ -30,12 +30,3 @@ def differences(settings: Settings, recorded: Shared) -> dict[str, str]:
         for name, value in of(settings).items()
         if name in names and recorded.get(name, value) != value
     }
-
-
-def in_words(duration_ms: int) -> str:
-    unit, size = next(
-        (unit, size)
-        for unit, size in (("h", 3_600_000), ("m", 60_000), ("s", 1_000))
-        if duration_ms % size == 0 or unit == "s"
-    )
-    return f"{duration_ms / size:.12g}{unit}"

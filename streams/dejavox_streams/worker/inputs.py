@@ -11,15 +11,14 @@ import asyncio
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from aiokafka import ConsumerRecord
 from faust.types import TP
 
-from dejavox_streams import metrics
-from dejavox_streams.exits import exit_or_restart
+from dejavox_streams.monitoring import metrics
 
 # What a record costs in memory, beyond its value.
 _RECORD_OVERHEAD_BYTES = 500
@@ -31,7 +30,7 @@ _AHEAD_S = 0.25
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
+class FetchedBatch:
     """What one fetch returned for one partition."""
 
     tp: TP
@@ -45,7 +44,7 @@ class Batch:
 
 
 @dataclass
-class Queue:
+class PartitionQueue:
     """One partition's records, oldest first."""
 
     end_offset: int
@@ -89,7 +88,7 @@ class Inputs:
     """All of a worker's input topics."""
 
     def __init__(self) -> None:
-        self.topics: dict[str, Waiting] = {}
+        self.topics: dict[str, InputQueue] = {}
         self.finished: dict[TP, int] = {}
         """For each partition, the offset that may be committed."""
         self.is_open = False
@@ -98,7 +97,7 @@ class Inputs:
         self.on_finished: list[Callable[[], object]] = []
         self._closed_for_good = False
 
-    def queues(self) -> dict[TP, Queue]:
+    def queues(self) -> dict[TP, PartitionQueue]:
         return {tp: q for waiting in self.topics.values() for tp, q in waiting.queues.items()}
 
     def open(self, starts: Mapping[TP, int]) -> None:
@@ -106,7 +105,7 @@ class Inputs:
         if not (self._closed_for_good or self.is_open):
             self.reset()
             for tp, offset in starts.items():
-                self.topics[tp.topic].queues[tp] = Queue(offset)
+                self.topics[tp.topic].queues[tp] = PartitionQueue(offset)
             self.is_open = True
             for callback in self.on_open:
                 callback()
@@ -128,11 +127,11 @@ class Inputs:
             waiting.queues = {}
 
 
-class Waiting:
+class InputQueue:
     """One topic's queues. This is the value of each event that its agent gets."""
 
     def __init__(self, inputs: Inputs, stage: str) -> None:
-        self.stage, self.queues = stage, dict[TP, Queue]()
+        self.stage, self.queues = stage, dict[TP, PartitionQueue]()
         self.in_hand = self.agent_is_awake = False
         self._inputs = inputs
         self._stuck_since: float | None = None
@@ -142,7 +141,7 @@ class Waiting:
         """How long the stage has had work in front of it, and got none of it done."""
         return 0 if self._stuck_since is None else time.monotonic() - self._stuck_since
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: FetchedBatch) -> None:
         if queue := self.queues.get(batch.tp):
             queue.records += batch.records
             queue.size += batch.size
@@ -162,13 +161,11 @@ class Waiting:
 
     @contextmanager
     def take(self, most_records: int) -> Iterator[Slice]:
-        """The done records are finished when the block ends. If it raises, the worker stops."""
+        """Hand out the next slice. The records marked as done are finished when the block ends."""
         work, started = Slice(self._next_records(most_records)), time.monotonic()
         self.in_hand, self._stuck_since = True, self._stuck_since or started
         try:
             yield work
-        except Exception as error:  # Faust would log it, and start the agent again.
-            exit_or_restart(error)
         finally:
             self.in_hand = False
         self._finish(work.records[: work.done], time.monotonic() - started)
@@ -177,7 +174,7 @@ class Waiting:
         for callback in self._inputs.on_finished:
             callback()
 
-    def _ready(self) -> list[Queue]:
+    def _ready(self) -> list[PartitionQueue]:
         return [queue for queue in self.queues.values() if queue.records and not queue.is_held]
 
     def _next_records(self, most: int) -> list[ConsumerRecord]:
@@ -206,9 +203,17 @@ class Waiting:
             self._note_position(tp, queue)
             latency.observe(max(now - record.timestamp / 1000, 0))
 
-    def _note_position(self, tp: TP, queue: Queue) -> None:
+    def _note_position(self, tp: TP, queue: PartitionQueue) -> None:
         if not (queue.is_held or queue.is_previewed):
             self._inputs.finished[tp] = queue.next_offset
+
+
+async def slices(events: AsyncIterable[InputQueue], records: int) -> AsyncGenerator[Slice, None]:
+    """Turn an agent's Faust events into slices of up to that many records."""
+    async for queue in events:
+        while await queue.has_work():
+            with queue.take(records) as work:
+                yield work
 
 
 def _size(record: ConsumerRecord) -> int:

@@ -11,7 +11,7 @@ import prometheus_client
 from typing_extensions import override
 
 from dejavox.errors import DejavoxError
-from dejavox_streams import metrics
+from dejavox_streams.monitoring import metrics
 
 
 class Health:

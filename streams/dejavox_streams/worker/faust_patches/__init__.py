@@ -2,6 +2,5 @@
 
 `speed` has the patches that only make a worker faster or smaller. `correctness` builds on it, with
 those that a worker would fail or lose data without. `tests/kafka/test_faust_patches.py` has a test
-for each of those, which fails without it. `control_batches` and `refused_tokens` patch aiokafka
-itself.
+for each of those, which fails without it.
 """

@@ -17,9 +17,11 @@ from dejavox.state.deployment import Deployment, History, UnreadableFacts
 from dejavox.state.folder import FolderInUse, StateFolder
 from dejavox.state.rocks import Damaged, RocksStore
 from dejavox_schemas.internal import FORMAT
-from dejavox_streams import facts, tables
-from dejavox_streams.connection import Unreachable
-from dejavox_streams.health import Health
+from dejavox_streams.client.connection import Unreachable
+from dejavox_streams.deployment import facts
+from dejavox_streams.monitoring.health import Health
+from dejavox_streams.topics import TABLES
+from dejavox_streams.worker import stores
 
 log = logging.getLogger("dejavox")
 
@@ -115,17 +117,17 @@ def _prepare(folder: StateFolder, settings: Settings, history: History) -> None:
             f"begin a fresh history, delete that folder or name another with --state."
         )
     buckets, campaigns = (
-        [path for path in folder.private(name).iterdir() if path.name.isdecimal()]
-        for name in ("buckets", "campaigns")
+        [path for path in folder.private(table.name).iterdir() if path.name.isdecimal()]
+        for table in TABLES
     )
     if local is None:
         if buckets or campaigns:
             log.warning("%s is missing or damaged, so the state is rebuilt.", folder.facts_file)
         for path in buckets + campaigns:
-            tables.discard(path)
+            stores.discard(path)
         folder.write_facts(replace(history.facts, made_secret=None))
     elif local.format < FORMAT:
         # Migrating the buckets here would take minutes, and a recovery detects meanwhile.
         for path in buckets:
-            tables.discard(path)
+            stores.discard(path)
     opening.migrate(folder, {path: int(path.name) for path in campaigns}, history, settings.rules)

@@ -1,17 +1,15 @@
 """Records travel in batches, and fetching stops while an agent has enough waiting."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import faust
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 from faust.types.tuples import ConsumerMessage
 from typing_extensions import override
 
-from dejavox_streams.inputs import Batch
-
-if TYPE_CHECKING:
-    from dejavox_streams.faust_patches.correctness import App
+from dejavox_streams.worker.inputs import FetchedBatch, Inputs
 
 _FETCH_BYTES = 8 * 2**20
 
@@ -24,25 +22,31 @@ CONSUMER_OPTIONS = {
 }
 
 
+class BatchingApp(faust.App):
+    """A Faust app whose consumer puts fetched records in `inputs`."""
+
+    inputs: Inputs
+
+
 class BatchingThread(driver.AIOKafkaConsumerThread):
-    app: "App"
+    app: BatchingApp
 
     @override
     async def _fetch_records(
         self, consumer: Any, active_partitions: Any, timeout: Any = None, max_records: Any = None
     ) -> Any:
-        """Returns a `Batch` for each partition that has records."""
+        """Returns a `FetchedBatch` for each partition that has records."""
         self.throttle()
         records = await super()._fetch_records(consumer, active_partitions, timeout, max_records)
         batches = [
-            Batch(tp, records[tp], state.position)
+            FetchedBatch(tp, records[tp], state.position)
             for tp, state in self.partition_states()
             if tp in records
         ]
         self.throttle(batches)
         return batches
 
-    def throttle(self, arriving: Iterable[Batch] = ()) -> None:
+    def throttle(self, arriving: Iterable[FetchedBatch] = ()) -> None:
         """Stop fetching a partition that has its share waiting, which bounds memory.
 
         Faust counts events however large they are, and its own pause stops no fetching.
@@ -65,7 +69,7 @@ class BatchingThread(driver.AIOKafkaConsumerThread):
 
 
 class BatchingConsumer(driver.Consumer):
-    app: "App"
+    app: BatchingApp
 
     @override
     async def _getmany(self, active_partitions: Any, timeout: float) -> Any:
@@ -80,7 +84,7 @@ class BatchingConsumer(driver.Consumer):
         return {batch.tp: [batch] for batch in events.values()}
 
     @override
-    def _to_message(self, tp: TP, record: Batch) -> ConsumerMessage:
+    def _to_message(self, tp: TP, record: FetchedBatch) -> ConsumerMessage:
         """An event holds all that waits in its topic, at an offset that Faust will not filter."""
         value: Any = self.app.inputs.topics[tp.topic]
         offset, generation = record.next_offset, self.app.consumer_generation_id

@@ -17,7 +17,7 @@ _TEXT = String("utf-8")
 
 
 # aiokafka stops at version 5 of this request, and rights came with version 8.
-class _Answer(Response):  # type: ignore[misc]
+class _MetadataResponse(Response):  # type: ignore[misc]
     API_KEY, API_VERSION = 3, 8
     SCHEMA = Schema(
         ("throttle_time_ms", Int32),
@@ -46,7 +46,7 @@ class _Answer(Response):  # type: ignore[misc]
 
 
 class _Question(RequestStruct):  # type: ignore[misc]
-    API_KEY, API_VERSION, RESPONSE_TYPE = 3, 8, _Answer
+    API_KEY, API_VERSION, RESPONSE_TYPE = 3, 8, _MetadataResponse
     SCHEMA = Schema(
         ("topics", Array(_TEXT)),
         ("create_topics", Boolean),

@@ -16,8 +16,8 @@ from dejavox import limits
 from dejavox.errors import DejavoxError
 from dejavox.settings import Settings
 from dejavox.tls import trusting
-from dejavox_streams.faust_patches import control_batches, refused_tokens  # noqa: F401
-from dejavox_streams.tokens import TokenRefused, Tokens, TokenUnavailable
+from dejavox_streams.client.aiokafka_patches import control_batches, refused_tokens  # noqa: F401
+from dejavox_streams.client.tokens import TokenRefused, Tokens, TokenUnavailable
 
 REQUEST_TIMEOUT_S = 30
 _ADDRESS = re.compile(r"(\[[^]]+\]|[^:/@\s]+)(:[0-9]{1,5})?")

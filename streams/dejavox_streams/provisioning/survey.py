@@ -11,8 +11,9 @@ from aiokafka.errors import (
 
 from dejavox.settings import Settings
 from dejavox.state.deployment import Deployment
-from dejavox_streams import connection, topic_policy
-from dejavox_streams.topic_policy import Config, Judgement
+from dejavox_streams.client import connection
+from dejavox_streams.provisioning import topic_policy
+from dejavox_streams.provisioning.topic_policy import Config, Judgement
 from dejavox_streams.topics import DEFAULT_PARTITIONS, Topic, Topics
 
 log = logging.getLogger("dejavox")

@@ -2,16 +2,25 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Coroutine,
+    Iterable,
+    Iterator,
+)
+from contextlib import aclosing, suppress
 from typing import Any, NoReturn
 
 from aiokafka import ConsumerRecord
-from faust.types import TP, TopicT
+from faust.types import TP, StreamT, TopicT
 
 from dejavox.alerts import Formatter
 from dejavox.ingest.files import now_ms
 from dejavox.runtime import expiry
+from dejavox.runtime.allowlist import AllowList
 from dejavox.runtime.changelog import Changelog
 from dejavox.runtime.partition import Partition
 from dejavox.runtime.topology import Place, Stream
@@ -19,24 +28,29 @@ from dejavox.runtime.wire import Outgoing, Wire
 from dejavox.settings import Settings
 from dejavox.stages.outputs import Output
 from dejavox.state.deployment import History
+from dejavox.state.folder import StateFolder
 from dejavox.state.seal import NotAuthentic
 from dejavox_schemas.internal import Parcel, Tick
-from dejavox_streams import connection, metrics
-from dejavox_streams.checkpoint import Checkpoint, Record
-from dejavox_streams.exits import exit_or_restart
-from dejavox_streams.faust_patches.correctness import App, Consumer
-from dejavox_streams.health import Health
-from dejavox_streams.inputs import Inputs, Waiting
-from dejavox_streams.outbox import Outbox
-from dejavox_streams.recovery import Recovery
-from dejavox_streams.tables import Tables
-from dejavox_streams.topics import Topics
-from dejavox_streams.watchdog import Watchdog
+from dejavox_streams.client import connection
+from dejavox_streams.monitoring import metrics
+from dejavox_streams.monitoring.health import Health
+from dejavox_streams.topics import Stage, StateTable, Topics
+from dejavox_streams.worker.checkpoint import Checkpoint, ProducerRecord
+from dejavox_streams.worker.exits import exit_or_restart
+from dejavox_streams.worker.faust_patches.correctness import App, Consumer
+from dejavox_streams.worker.inputs import InputQueue, Inputs, Slice, slices
+from dejavox_streams.worker.outbox import Outbox
+from dejavox_streams.worker.recovery import Recovery
+from dejavox_streams.worker.stores import TableStores
+from dejavox_streams.worker.watchdog import Watchdog
 
 _CHECKPOINT_EVERY_S = _EXPIRE_EVERY_S = 1
 _LONGEST_TICK_S = 10
+_STALLED_AFTER_S = 25
 # A preview is for attacks that are under way. It leaves a backlog to the replay.
 _PREVIEWED_MS = 30_000
+
+Agent = Callable[[AsyncIterator[Slice]], Awaitable[None]]
 
 
 class Worker:
@@ -50,9 +64,9 @@ class Worker:
     ) -> None:
         """`unusable_topics` are optional ones that are missing, or that this user may not use."""
         self.settings, self.topics, self._health = settings, Topics(settings), health
-        self._unusable_topics = unusable_topics
+        self._history, self._unusable_topics = history, unusable_topics
         self._wire = Wire(history, Formatter(settings, history.secret), now_ms)
-        self._inputs, self._tables = Inputs(), list[Tables]()
+        self._inputs, self._tables = Inputs(), list[TableStores[Any]]()
         self._inputs.on_open.append(self._begin_recovery)
         self.app = App(group, settings, self._inputs, before_revoking=self._finish_and_commit)
         assert isinstance(self.app.consumer, Consumer)
@@ -64,7 +78,7 @@ class Worker:
         )
         self._restorer = connection.new_reader(settings)
         self._recovery = Recovery(
-            self._restorer, self.topics, self._inputs, self.process, health.progressed
+            self._restorer, self.topics, self._inputs, self._process, health.progressed
         )
         self._recovering: asyncio.Task[None] | None = None
         self._watchdog = Watchdog(health, self._inputs, self._consumer, self.topics.queries)
@@ -72,22 +86,52 @@ class Worker:
         self.on_parcel: Callable[[Place, Parcel], object] = lambda place, parcel: None
         """It is shown each parcel that a stage is about to be given."""
 
-    def input(self, topic: str, stage: str, stalled_after_s: float = 25) -> TopicT:
-        """A Faust topic for an agent to read. Each event's value is a `Waiting`."""
-        self._inputs.topics[topic] = waiting = Waiting(self._inputs, stage)
+    def agent(
+        self, topic: str, *, stage: str, records: int, stalled_after_s: float = _STALLED_AFTER_S
+    ) -> Callable[[Agent], Agent]:
+        """Register a Faust agent, as `app.agent` does, that reads slices of up to `records`.
+
+        `stage` is its name in metrics and health. If it raises, the worker stops.
+        """
+
+        def register(agent: Agent) -> Agent:
+            @self.app.agent(self.input(topic, stage, stalled_after_s), name=stage)
+            async def run(events: StreamT[InputQueue]) -> None:
+                try:
+                    async with aclosing(slices(events, records)) as stream:
+                        await agent(stream)
+                except Exception as error:  # Faust would log it, and start the agent again.
+                    exit_or_restart(error)
+
+            return agent
+
+        return register
+
+    def input(self, topic: str, stage: str, stalled_after_s: float = _STALLED_AFTER_S) -> TopicT:
+        """Subscribe to a topic. The value of each Faust event is the topic's `InputQueue`."""
+        self._inputs.topics[topic] = waiting = InputQueue(self._inputs, stage)
         self._health.watch(stage, lambda: waiting.stalled_s, stalled_after_s)
         # Faust neither decodes nor acknowledges its events, whose values are already objects.
         return self.app.topic(topic, value_serializer="raw", acks=False)
 
-    def keep(self, tables: Tables) -> None:
-        """Hold the state of the partitions of that stream which the group gives this worker."""
-        self._tables.append(tables)
+    def table(
+        self, table: StateTable[Stage], folder: StateFolder, allow_list: AllowList
+    ) -> TableStores[Stage]:
+        """Keep a table's partitions in `folder`, for as long as the group assigns them here."""
+        path, rules = folder.private(table.name), self.settings.rules
+        self._tables.append(stores := TableStores(table, path, self._history, rules, allow_list))
+        return stores
 
     def on_tick(self, callback: Callable[[], Awaitable[None]]) -> None:
         """Call it every few seconds, while this worker is consuming."""
         self._tick_callbacks.append(callback)
 
-    async def process(
+    async def process(self, table: TableStores[Any], work: Slice) -> None:
+        """Run the table's stage on as much of the slice as there is time for."""
+        records = ((table.partitions[r.partition], r) for r in work.until_time_is_up())
+        await self._process(table.stream, records)
+
+    async def _process(
         self, stream: Stream, records: Iterable[tuple[Partition, ConsumerRecord]]
     ) -> None:
         """Give each record to its partition's stage, and send the outputs.
@@ -162,7 +206,9 @@ class Worker:
         }
 
     async def _send_records(self, records: Iterable[Outgoing]) -> None:
-        sending = (Record(self.topics.of(r.stream), r.value, r.partition, r.key) for r in records)
+        sending = (
+            ProducerRecord(self.topics.of(r.stream), r.value, r.partition, r.key) for r in records
+        )
         await self._outbox.send([r for r in sending if r.topic not in self._unusable_topics])
 
     def _begin_recovery(self) -> None:

@@ -1,0 +1,1 @@
+"""A worker's health endpoints and Prometheus metrics."""

@@ -1,0 +1,1 @@
+"""Creates Dejavox's topics, and checks their configuration against the cluster's policy."""

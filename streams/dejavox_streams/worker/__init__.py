@@ -1,0 +1,1 @@
+"""Runs the Faust app: input queues, state stores, checkpoints and recovery."""
