@@ -1,4 +1,4 @@
-"""Every other codec, read by FFmpeg, which is kept away from files and the network."""
+"""Decodes compressed audio with FFmpeg, which is denied access to files and the network."""
 
 import io
 import itertools
@@ -27,7 +27,7 @@ _OPTIONS = {
     "max_streams": "16",
     # Only for probing, which would decode cover art: a PNG of 1 KB can take 2 GB.
     "codec_whitelist": "none",
-    # Bytes in one WAV packet: each is a trip through Python, but the first is probed whole.
+    # Bytes per WAV packet. Each packet costs a Python iteration, but the first is probed whole.
     "max_size": "4096",
 }
 _AMR_RATES = {"amr_nb": 8_000, "amr_wb": 16_000}
@@ -37,11 +37,14 @@ _FRAMES_TRIED = 5
 
 
 class Unreadable(Rejected):
-    """FFmpeg found no audio here. The message is a cause, to follow the name of the container."""
+    """FFmpeg found no audio that it can decode.
+
+    The message is a predicate, such as "is damaged", to follow the name of the container.
+    """
 
 
 def gsm_share(audio: bytes) -> float:
-    """The share of 33-byte frames that begin with GSM's four marker bits."""
+    """Return the fraction of 33-byte frames that begin with GSM's four marker bits."""
     return float(np.mean(np.frombuffer(audio, np.uint8)[::_GSM_FRAME_BYTES] >> 4 == 0xD))
 
 
@@ -51,14 +54,20 @@ def read_file(file: bytes, tracks: Tracks) -> None:
 
 
 def read_gsm(audio: bytes, rate: int, tracks: Tracks) -> None:
-    """FFmpeg would turn any bytes into sound."""
+    """Decode headerless GSM into `tracks`.
+
+    The frame markers are checked first, because FFmpeg would decode any bytes as GSM.
+    """
     if gsm_share(audio) < 0.5:
         raise Rejected("audio is declared as gsm, but is not made of GSM frames")
     _read(audio, "gsm", {"format_whitelist": "gsm", "sample_rate": str(rate)}, tracks)
 
 
 def is_bare_mpeg(audio: bytes) -> bool:
-    """MP3 and AAC frames have no signature that samples cannot have, so several are decoded."""
+    """Return whether the bytes are MP3 or AAC frames with no container.
+
+    Raw samples can match a frame's signature by chance, so several frames are decoded.
+    """
     if not _MPEG_FRAME.match(audio):
         return False
     with (
@@ -85,11 +94,12 @@ def _read(audio: bytes, demuxer: str | None, options: dict[str, str], tracks: Tr
         raise Unreadable(f"is damaged ({error.strerror})") from None
     except Rejected:
         raise
-    except (ValueError, OverflowError):  # PyAV met a position or a layout that cannot be.
+    except (ValueError, OverflowError):  # PyAV met an invalid position or channel layout.
         raise Unreadable("is damaged") from None
 
 
 def _gather(container: InputContainer, tracks: Tracks) -> None:
+    """Decode every audio stream of the container into `tracks`, enforcing the limits."""
     numbers = {stream.index: number for number, stream in enumerate(container.streams.audio)}
     if not numbers:
         raise Unreadable("has no audio track")
@@ -112,7 +122,10 @@ def _gather(container: InputContainer, tracks: Tracks) -> None:
 
 
 def _frames(container: InputContainer) -> Iterator[tuple[int, av.AudioFrame]]:
-    """With their streams' indexes. A verifier hears what is left of a damaged file, as we do."""
+    """Yield each decoded frame with the index of its stream.
+
+    Damaged packets are skipped, because a verifier also hears what is left of a damaged file.
+    """
     decoded = lost = 0
     with suppress(av.FFmpegError):
         for packet in container.demux(*container.streams.audio):
@@ -130,7 +143,10 @@ def _frames(container: InputContainer) -> Iterator[tuple[int, av.AudioFrame]]:
 
 
 def _pause_in_amr(stream: Stream) -> list[av.AudioFrame]:
-    """FFmpeg cannot decode the packets that AMR sends in a pause. Each stands for 20 ms."""
+    """Return 20 ms of silence for an undecodable AMR packet, or nothing for another codec.
+
+    FFmpeg cannot decode the packets that AMR sends in a pause.
+    """
     decoder = stream.codec_context  # A stream in a codec that FFmpeg lacks has none.
     rate = _AMR_RATES.get(decoder.codec.canonical_name) if decoder else None
     if rate is None:

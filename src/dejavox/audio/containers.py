@@ -1,4 +1,4 @@
-"""Which container a file is in, and where its audio really ends.
+"""Identifies a file's container format, and finds where its audio really ends.
 
 Decoders trust a file's first header. A client that writes the header before it has recorded, or
 that joins whole files end to end, would have only the start of its audio checked.
@@ -43,7 +43,7 @@ _PLAIN_WAV_TAGS = (1, 3, 6, 7, 0xFFFE)
 
 
 class _Layout(NamedTuple):
-    """A container that is a series of chunks, each of which is a name, a length and a body."""
+    """The layout of a container made of chunks, each with a name, a length and a body."""
 
     first_chunk: int
     data_name: bytes
@@ -68,7 +68,7 @@ class _Chunk(NamedTuple):
     length_field: slice
     byte_order: Literal["little", "big"]
     end: int
-    """Where its length says that it ends, which may be past the end of the file."""
+    """The offset at which the declared length ends. It may be past the end of the file."""
 
 
 def container_of(audio: bytes) -> str | None:
@@ -76,7 +76,10 @@ def container_of(audio: bytes) -> str | None:
 
 
 def without_leading_tag(audio: bytes) -> bytes:
-    """Tag editors put an ID3 tag in front of any kind of file."""
+    """Strip an ID3 tag from the front of a file that is not MP3.
+
+    Tag editors put one in front of any kind of file.
+    """
     if _SIGNATURES["MP3"].match(audio):
         rest = audio[10 + sum(byte << 7 * n for n, byte in enumerate(audio[9:5:-1])) :]
         if container_of(rest) not in (None, "MP3"):
@@ -85,7 +88,7 @@ def without_leading_tag(audio: bytes) -> bytes:
 
 
 def misplaced_header(audio: bytes) -> str | None:
-    """For audio with no header at its start, the cause, if its content shows one."""
+    """Explain why the audio has no header at its start, or return None if there is no clue."""
     for name, signature in _SIGNATURES.items():
         if found := signature.search(audio):
             return (
@@ -102,7 +105,10 @@ def is_webm_chunk(audio: bytes) -> bool:
 
 
 def may_be_uncompressed(file: bytes, container: str) -> bool:
-    """libsndfile must not open MP3 in WAV or ALAC in CAF: its decoders print to our output."""
+    """Return whether the file may hold uncompressed samples, and so can go to libsndfile.
+
+    libsndfile must not open MP3 in WAV or ALAC in CAF: its decoders print to our output.
+    """
     if container == "CAF":
         return file[28:32] in (b"lpcm", b"ulaw", b"alaw")
     if container not in ("WAV", "RIFX"):
@@ -114,7 +120,7 @@ def may_be_uncompressed(file: bytes, container: str) -> bool:
 
 
 def whole_files(audio: bytes, container: str) -> list[bytes]:
-    """The files that have been joined to make this one, each declaring its true length."""
+    """Split concatenated audio into its files, and correct the length that each declares."""
     starts = [0, *itertools.islice(_later_headers(audio, container), limits.MAX_FILES)]
     if len(starts) > limits.MAX_FILES:
         raise Rejected(f"audio is joined from over the limit of {limits.MAX_FILES} files")
@@ -125,6 +131,7 @@ def whole_files(audio: bytes, container: str) -> list[bytes]:
 
 
 def _later_headers(audio: bytes, container: str) -> Iterator[int]:
+    """Yield the offset at which each concatenated file after the first begins."""
     if container == "Ogg":
         # One file begins with a first page for each of its tracks, and no other page between them.
         pages = (page.start() for page in _OGG_FIRST_PAGE.finditer(audio))
@@ -139,7 +146,7 @@ def _later_headers(audio: bytes, container: str) -> Iterator[int]:
 
 
 def _data(file: bytes, container: str) -> _Chunk | None:
-    """The chunk that holds the samples, in a container that gives its length."""
+    """Find the chunk that holds the samples, if the container declares its length."""
     if container == "AU":
         order: Literal["little", "big"] = "big" if file.startswith(b".snd") else "little"
         end = int.from_bytes(file[4:8], order) + int.from_bytes(file[8:12], order)

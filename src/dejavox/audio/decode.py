@@ -1,4 +1,4 @@
-"""Untrusted bytes to the mono signals, at 16 kHz, that a verifier may hear in them."""
+"""Decodes untrusted bytes into the 16 kHz mono signals that a verifier may hear in them."""
 
 import math
 from typing import NamedTuple
@@ -11,9 +11,9 @@ from dejavox.audio.formats import read_channels
 from dejavox.errors import Rejected
 from dejavox_schemas.public import Query
 
-# A downmix this far under the loudest channel, in power, has cancelled itself.
+# The channels cancel out if the downmix has under this fraction of the loudest one's power.
 _CANCELLED = 0.01
-# Channels that correlate this well differ only in level, or by 20 dB less than they hold.
+# Channels that correlate this well differ only in gain, or by a residual 20 dB below the signal.
 _ONE_SOUND = 0.995
 
 
@@ -21,11 +21,11 @@ class Views(NamedTuple):
     """The mono signals that the verifier may hear. Any of them may be the attack."""
 
     main: Samples
-    """The average of all channels or, if that cancels itself, the loudest channel."""
+    """The average of all channels or, if the channels cancel out, the loudest channel."""
     cancelled: list[Samples]
-    """The average, if it has cancelled itself."""
+    """The average of all channels if they cancel out, and otherwise empty."""
     parties: list[Samples]
-    """If the channels are not all one sound, each different one."""
+    """Each distinct channel, if the channels do not all carry the same signal."""
 
     @property
     def all(self) -> list[Samples]:
@@ -44,7 +44,10 @@ def decode_query(query: Query, channel: int | None = None) -> Samples:
 def decode_views(
     query: Query, channel: int | None = None, max_seconds: float = limits.MAX_SECONDS
 ) -> Views:
-    """With `channel`, which counts from 1, that channel is the only view."""
+    """Decode a query's audio into every mono signal that the verifier may hear.
+
+    With `channel`, which counts from 1, that channel is the only view.
+    """
     if not query.audio:
         raise Rejected("audio is empty")
     return _views(read_channels(query, max_seconds), channel)

@@ -54,7 +54,7 @@ def tempo(x: Samples, factor: float) -> Samples:
 
 
 def room(x: Samples, rt60: float, rng: Generator, *, direct_db: float = 0.0) -> Samples:
-    """A simulated room: the direct sound, `direct_db` above a tail of decaying noise."""
+    """Simulate a room's reverberation, with the direct sound `direct_db` above a noise tail."""
     t = np.arange(int(rt60 * RATE)) / RATE
     response = rng.standard_normal(len(t)) * 10 ** (-3 * t / rt60)
     response *= 10 ** (-direct_db / 20) / np.linalg.norm(response)
@@ -76,7 +76,7 @@ def tone(hz: float, seconds: float, level: float) -> Samples:
 
 
 def encode(x: Samples, container: str, encoder: str, rate: int, bit_rate: int) -> bytes:
-    """A mono audio file."""
+    """Encode samples as a mono audio file."""
     file = io.BytesIO()
     with av.open(file, "w", format=container) as output:
         stream = output.add_stream(encoder, rate=rate, layout="mono", bit_rate=bit_rate)

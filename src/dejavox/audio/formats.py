@@ -9,7 +9,7 @@ from dejavox.audio.tracks import Form, Tracks, check_shape
 from dejavox.errors import Rejected
 from dejavox_schemas.public import Query
 
-# The sender's word only ever picks from this table, and never reaches a decoder.
+# The sender's `encoding` is only looked up in this table, and is never passed to a decoder.
 _ENCODINGS = {
     spelling: name
     for name, spellings in {
@@ -33,7 +33,11 @@ _FEWEST_LETTERS = 32
 
 
 def read_channels(query: Query, max_seconds: float) -> list[Samples]:
-    """A header outranks the declared encoding, which may be one setting for a whole topic."""
+    """Decode a query's audio into one 16 kHz signal per channel.
+
+    A header takes precedence over the declared encoding, which may be one setting for a whole
+    topic.
+    """
     audio = containers.without_leading_tag(query.audio)
     if container := containers.container_of(audio):
         return _read_container(audio, container, max_seconds)

@@ -1,4 +1,4 @@
-"""Gathers one query's decoded samples, holds them to the limits, and brings them to 16 kHz."""
+"""Collects one query's decoded samples, enforces the limits, and resamples to 16 kHz."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -17,12 +17,12 @@ _MOST_BAD_SAMPLES = 0.1
 
 
 class Form(NamedTuple):
-    """How a stretch of a track is stored. MP3, AAC and FLAC may change it in mid-stream."""
+    """The format of one segment of a track. MP3, AAC and FLAC may change it in mid-stream."""
 
     rate: int
     channels: int
     detail: str = ""
-    """Anything else that sets it apart from the stretch before, such as its channels' layout."""
+    """Anything else that distinguishes it from the previous segment, such as channel layout."""
 
 
 class Tracks:
@@ -33,7 +33,7 @@ class Tracks:
         self._samples = self._frames = 0
 
     def count(self, track: int, rate: int, channels: int, length: int) -> None:
-        """Count one frame against the limits, before it is kept. Headers can lie."""
+        """Count one frame against the limits before it is stored, since headers can be wrong."""
         self._seconds[track] += length / rate
         self._samples += length * channels
         self._frames += 1
@@ -45,7 +45,7 @@ class Tracks:
             raise Rejected(f"audio is cut into over the limit of {limits.MAX_FRAMES} frames")
 
     def add(self, track: int, form: Form, samples: Samples) -> None:
-        """`samples` has shape (channels, length), and has been counted."""
+        """Append samples of shape (channels, length) to a track. Call `count` on them first."""
         runs = self._runs[track]
         if not runs or runs[-1][0] != form:
             if len(runs) > limits.MAX_CHANGES:
@@ -56,7 +56,7 @@ class Tracks:
         runs[-1][1].append(samples)
 
     def channels(self) -> list[Samples]:
-        """Every channel of every track."""
+        """Return every channel of every track, resampled to 16 kHz."""
         found = [channel for track in sorted(self._runs) for channel in self._channels_of(track)]
         if not found:
             raise Rejected("audio holds no samples")
@@ -86,7 +86,10 @@ def check_channels(channels: int) -> None:
 
 
 def _resampled(blocks: list[Samples], rate: int) -> Samples:
-    """FFmpeg's filter graph would cost 3 ms."""
+    """Join the blocks, zero any invalid samples, and resample to 16 kHz.
+
+    This uses soxr, because FFmpeg's filter graph would cost 3 ms.
+    """
     samples = blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1)
     # A comparison with NaN is false, so these tests find NaN too.
     if not -_LARGEST_SAMPLE <= samples.min(initial=0) <= samples.max(initial=0) <= _LARGEST_SAMPLE:

@@ -1,4 +1,4 @@
-"""PCM, float and G.711 samples, read by libsndfile in a fraction of the time that FFmpeg takes."""
+"""Reads PCM, float and G.711 with libsndfile, in a fraction of the time that FFmpeg takes."""
 
 import io
 from contextlib import suppress
@@ -15,14 +15,20 @@ _16_BITS = {"PCM_16", "ULAW", "ALAW"}
 
 class _File(io.BytesIO):
     def seek(self, offset: int, whence: int = 0, /) -> int:
-        """A damaged header may point anywhere, and libsndfile's callbacks cannot raise."""
+        """Seek, ignoring an invalid offset.
+
+        A damaged header may point anywhere, and libsndfile's callbacks cannot raise.
+        """
         with suppress(ValueError, OverflowError):
             super().seek(offset, whence)
         return self.tell()
 
 
 def read_file(file: bytes, tracks: Tracks) -> bool:
-    """False, with nothing read, if the container holds some other codec or is not understood."""
+    """Read an uncompressed file into `tracks`, and return whether that succeeded.
+
+    Nothing is read if the container holds another codec or is not understood.
+    """
     try:
         sound = soundfile.SoundFile(_File(file))
     except soundfile.LibsndfileError:

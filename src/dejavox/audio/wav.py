@@ -1,4 +1,4 @@
-"""Samples to a WAV file, for the queries that the demo, the lab and the benchmarks make."""
+"""Writes WAV files, for the queries that the demo, the lab and the benchmarks make."""
 
 import io
 import wave
@@ -10,7 +10,10 @@ from dejavox.audio import RATE
 
 
 def to_wav(samples: ArrayLike, rate: int = RATE) -> bytes:
-    """Samples on a scale of ±1, as 16-bit PCM. Several channels have shape (samples, channels)."""
+    """Encode samples on a scale of ±1 as a 16-bit PCM WAV file.
+
+    Multichannel audio has shape (samples, channels).
+    """
     pcm = np.clip(np.rint(np.asarray(samples) * 32768), -32768, 32767).astype("<i2")
     file = io.BytesIO()
     with wave.open(file, "wb") as writer:

@@ -1,1 +1,1 @@
-"""Records as people and pipelines really write them, turned into `Query` values."""
+"""Parses records, in the forms that people and pipelines write them, into `Query` values."""

@@ -1,4 +1,4 @@
-"""A query's source may be an address, an address and port, a phone number or a device."""
+"""Parses a query's source, which may be an IP address and port, a phone number or a device."""
 
 import ipaddress
 import re
@@ -7,7 +7,7 @@ _WITH_PORT = re.compile(r"(?:\[(.+)\]|([^:]+)):([0-9]{1,5})")
 
 
 def address(source: str) -> tuple[str | None, int | None]:
-    """The IP address and port, where the source has them."""
+    """Extract the IP address and the port from a source. Each is None if it is absent."""
     host, port = source, None
     if (found := _WITH_PORT.fullmatch(source)) and int(found[3]) < 2**16:
         host, port = found[1] or found[2], int(found[3])
@@ -19,5 +19,5 @@ def address(source: str) -> tuple[str | None, int | None]:
 
 
 def without_port(source: str) -> str:
-    """An address is one source whatever its port."""
+    """Strip the port from an IP address, so that all of its ports count as one source."""
     return address(source)[0] or source

@@ -1,4 +1,4 @@
-"""Avro records behind a schema registry. Needs the `avro` extra."""
+"""Decodes Avro records, with schemas from a schema registry. Needs the `avro` extra."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,10 @@ with needs_extra("avro"):
 
 
 def avro_parser(settings: Settings) -> Callable[[bytes, bytes], Any]:
-    """The parser takes a record's value, and the header that may hold its schema's id."""
+    """Build a parser of Avro records.
+
+    The parser takes a record's value, and the header that may hold its schema's id.
+    """
     deserialize = AvroDeserializer(Registry(settings))
 
     def parse(value: bytes, header: bytes) -> Any:
@@ -21,7 +24,7 @@ def avro_parser(settings: Settings) -> Callable[[bytes, bytes], Any]:
             return deserialize(framed(value, header), None)
         except (DejavoxError, Rejected):
             raise
-        except Exception as error:  # The decoder raises whatever the bytes lead it to.
+        except Exception as error:  # Malformed bytes can make the decoder raise anything.
             raise Rejected(f"record is not valid Avro ({type(error).__name__})") from None
 
     return parse

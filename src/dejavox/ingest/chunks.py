@@ -23,7 +23,10 @@ class ChunkWatch:
         self._mostly = False
 
     def began(self, reason: str | None) -> bool:
-        """Given each query's reason. True when chunks have just become most of the traffic."""
+        """Count one query, and return True if chunks have just become most of the traffic.
+
+        `reason` is why the query could not be scored, if it could not.
+        """
         self._seen += 1
         self._chunks += reason == REASON
         if self._seen < _RECORDS_WEIGHED:

@@ -1,4 +1,7 @@
-"""Loose values become a `Query`. Only its audio can cost it its check: other fields are dropped."""
+"""Converts loosely typed values into a `Query`.
+
+Only bad audio keeps a query from being checked. Any other bad field is dropped.
+"""
 
 import math
 import re
@@ -35,18 +38,18 @@ _STANDARD_DIGITS = {b"-": b"+", b"_": b"/", b" ": b"", b"\t": b"", b"\r": b"", b
 
 
 class Reading(NamedTuple):
-    """What could be read of one query."""
+    """The result of parsing one query: its usable fields, and what was wrong with the rest."""
 
     query: Query
-    """Every field is absent, or is of its own type and within its limit."""
+    """The query. Every field is either absent, or of the right type and within its limit."""
     dropped: tuple[str, ...] = ()
     """The names of the fields that were dropped or cut."""
     refusal: str | None = None
-    """Why the audio cannot be used. The query still has its other fields."""
+    """Why the audio cannot be used, or None. The query still has its other fields."""
 
 
 class ResultReading(NamedTuple):
-    """What could be read of the verifier's result, where that is an event of its own."""
+    """The usable fields of a verifier's result that arrived as a separate event."""
 
     id: str | None
     accepted: bool | None
@@ -57,18 +60,21 @@ class ResultReading(NamedTuple):
 def read_result(
     values: Mapping[str, Any], decisions: Mapping[str, bool] | None = None
 ) -> ResultReading:
-    """Each field is read as a query's is, so that the two ids are the same text."""
+    """Parse a result event. Fields are parsed as a query's are, so that the two ids match."""
     read = read_values(values, decisions).query
     return ResultReading(read.id, read.accepted, read.score, read.tenant)
 
 
 def read_query(query: Query, decisions: Mapping[str, bool] | None = None) -> Reading:
-    """A query from the Python API, whose fields may hold anything."""
+    """Validate a query from the Python API, whose fields may hold anything."""
     return read_values(msgspec.structs.asdict(query), decisions)
 
 
 def read_values(values: Mapping[str, Any], decisions: Mapping[str, bool] | None = None) -> Reading:
-    """`values` has some of `FIELDS`. `decisions` adds to the words that `accepted` knows."""
+    """Build a query from a mapping that has some of `FIELDS`.
+
+    `decisions` adds to the words that are recognised in the `accepted` field.
+    """
     fields: dict[str, Any] = {}
     dropped = []
     for name in FIELDS:
@@ -91,7 +97,7 @@ def read_values(values: Mapping[str, Any], decisions: Mapping[str, bool] | None 
 
 
 def decision(value: object, decisions: Mapping[str, bool] | None = None) -> bool | None:
-    """The verifier's decision, or None for a word that is in neither table."""
+    """Parse the verifier's decision. Return None for a word that is not recognised."""
     text = str(value) if isinstance(value, bool | np.bool_) else exact_text(value)
     if text is None:
         return None
@@ -108,7 +114,7 @@ def check_size(size: int) -> None:
 
 
 def from_base64(text: str) -> bytes:
-    """Standard or URL-safe, padded or not, wrapped or not, bare or as a data: URL."""
+    """Decode base64: standard or URL-safe, padded or not, line-wrapped or not, or a data: URL."""
     if text.lstrip().startswith("data:"):
         text = text.partition("base64,")[2]
     digits = text.encode(errors="replace").rstrip(b"=")
@@ -141,7 +147,7 @@ def _audio(value: object) -> bytes:
 
 
 def _text(name: str, value: object) -> tuple[str | None, bool]:
-    """The field's text, and whether that is all of its value."""
+    """Convert a field to bounded text. Return the text, and whether nothing was lost."""
     text = exact_text(value)
     if text is None:
         # With no tenant, the query would join the history of the queries that give none.

@@ -1,4 +1,4 @@
-"""Records from audio files, folders and JSON Lines."""
+"""Reads records from audio files, folders and JSON Lines."""
 
 import codecs
 import io
@@ -32,10 +32,10 @@ def now_ms() -> int:
 
 
 class InputFiles:
-    """Every record under some paths, in order. `-` is standard input."""
+    """An iterable of every record under some paths, in order. `-` is standard input."""
 
     def __init__(self, paths: Sequence[str], leave_out: str | None = None) -> None:
-        """`leave_out` is a file that this run writes, and so must not read."""
+        """Check the paths. `leave_out` is a file that this run writes, and so must not read."""
         self._output = leave_out and Path(leave_out).resolve()
         for path in paths:
             if path != "-" and not Path(path).exists():
@@ -44,7 +44,7 @@ class InputFiles:
                 raise DejavoxError(f"{path} is both an input and the output.")
         self._paths = paths
         self.skipped = 0
-        """Files in folders that are named as neither audio nor JSON Lines."""
+        """The number of files in folders whose suffix is neither audio nor JSON Lines."""
 
     def __iter__(self) -> Iterator[Record]:
         for path in self._paths:
@@ -63,7 +63,7 @@ class InputFiles:
 
 
 def walk(folder: str) -> Iterator[str]:
-    """Files in order of name, leaving out hidden ones."""
+    """Yield the paths of the files under a folder, sorted by name, skipping hidden ones."""
 
     def fail(error: OSError) -> None:
         raise error
@@ -91,7 +91,11 @@ def _file(path: str) -> Iterator[Record]:
 
 
 def lines_of(file: BinaryIO, name: str) -> Iterator[Record]:
-    """Latin-1 keeps every byte as it is, while the text layer finds any kind of line ending."""
+    """Yield a record for each non-blank line of a JSON Lines file.
+
+    The file is read as Latin-1, which preserves every byte while the text layer recognises any kind
+    of line ending.
+    """
     text = io.TextIOWrapper(file, "latin-1")
     text._CHUNK_SIZE = 2**18  # type: ignore[attr-defined]  # Lines are long; the default is 8 KB.
     number = 0
@@ -107,12 +111,12 @@ def lines_of(file: BinaryIO, name: str) -> Iterator[Record]:
 
 
 def _with_the_end_of_its_line(start: bytes, text: io.TextIOWrapper) -> bytes:
-    """Skips the rest of a line that is too long, apart from the fields that follow its audio."""
+    """Skip the rest of an oversized line, but keep the fields that follow its audio."""
     end = ""
     while piece := text.readline(_PIECE_CHARS):
         if (end or '"' in piece) and len(end) <= _PIECE_CHARS:
             end += piece
         if piece.endswith("\n"):
             break
-    # The spare bytes keep the record over the limit when half an escape is taken from its end.
+    # The padding keeps the record over the size limit even if `spliced` removes a partial escape.
     return spliced(start, b"A" * 16 + end.encode("latin-1"))

@@ -1,4 +1,4 @@
-"""Guesses at the setting that would make a record readable. They quote paths, and never audio."""
+"""Suggests the setting that would make a record readable. Hints quote paths, and never audio."""
 
 import difflib
 import re

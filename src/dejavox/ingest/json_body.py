@@ -1,4 +1,4 @@
-"""A record's JSON, read as leniently as the programs that write it."""
+"""Parses a record's JSON, tolerating the deviations of the programs that write it."""
 
 import codecs
 import json
@@ -21,7 +21,10 @@ _KEPT_LEVELS = 64
 
 
 def parse(data: bytes, *, exact: bool = False) -> dict[str, Any]:
-    """Raises `Rejected`. `exact` is slower, and keeps every digit of an integer over 64 bits."""
+    """Parse a record as a JSON object, or raise `Rejected`.
+
+    `exact` is slower, and keeps every digit of an integer over 64 bits.
+    """
     body = _value(data, exact)
     if isinstance(body, str) and body.lstrip().startswith("{"):
         raise Rejected("record is JSON encoded twice: a string that holds the object's text")
@@ -31,7 +34,10 @@ def parse(data: bytes, *, exact: bool = False) -> dict[str, Any]:
 
 
 def salvage(data: bytes) -> dict[str, Any] | None:
-    """The fields of a record that is too large or is encoded twice, so that it has an account."""
+    """Recover the fields of an oversized or doubly encoded record, or return None.
+
+    This lets a rejected record still be attributed to an account.
+    """
     if len(data) > limits.MAX_RECORD_BYTES:
         # With no quotation mark in it, the middle is part of one string: the audio, as a rule.
         if data.find(b'"', _KEPT_AT_EACH_END, -_KEPT_AT_EACH_END) >= 0:
@@ -46,7 +52,7 @@ def salvage(data: bytes) -> dict[str, Any] | None:
 
 
 def spliced(head: bytes, tail: bytes) -> bytes:
-    """Two parts of one JSON string, joined with no half of an escape between them."""
+    """Join two parts of one JSON string, dropping any partial escape at the end of `head`."""
     return head[:-16] + _CUT_ESCAPE.sub(b"", head[-16:]) + tail
 
 
@@ -70,18 +76,18 @@ def _value(data: bytes, exact: bool) -> Any:
 
 
 def _lenient(data: bytes) -> Any:
-    """Python's parser takes NaN, Infinity, control characters and text that is not Unicode."""
+    """Parse with Python's own parser, which accepts NaN, Infinity, controls and invalid UTF-8."""
     text = data.decode(errors="surrogateescape")
     return json.loads(text, strict=False, parse_int=_integer)
 
 
 def _integer(digits: str) -> int | Decimal:
-    """`int` refuses thousands of digits."""
+    """Parse an integer, as a `Decimal` if it is long: `int` refuses thousands of digits."""
     return int(digits) if len(digits) < 100 else Decimal(digits)
 
 
 def _without_deep_levels(data: bytes) -> bytes:
-    """Empties the arrays and objects below `_KEPT_LEVELS`, where no field of a query lies."""
+    """Empty the arrays and objects nested deeper than `_KEPT_LEVELS`, where no query field is."""
     plain = np.frombuffer(data.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
     outside_strings = ~np.logical_xor.accumulate(plain == ord('"'))
     opens = np.isin(plain, list(b"[{")) & outside_strings

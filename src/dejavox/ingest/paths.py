@@ -4,7 +4,10 @@ from typing import Any
 
 
 def steps_of(path: str) -> list[str]:
-    """`body.user.id`, `key` or `header.x.y`, whose name is `x.y`. A bare path is in the body."""
+    """Split a path such as `body.user.id`, `key` or `header.x.y` into its steps.
+
+    A header's name is one step, here `x.y`. A path with no root is in the body.
+    """
     root, _, rest = path.partition(".")
     if root in ("header", "ce"):
         return [root, rest]
@@ -18,7 +21,7 @@ def follow(value: Any, steps: list[str]) -> Any:
 
 
 def obstacle(value: Any, steps: list[str]) -> Any:
-    """The value at which a path stops short because it is of another shape, if there is one."""
+    """Return the value that blocks a path because it has the wrong type, or None."""
     for step in steps:
         if not isinstance(value, dict) and not (isinstance(value, list) and step.isdecimal()):
             return value
@@ -27,7 +30,7 @@ def obstacle(value: Any, steps: list[str]) -> Any:
 
 
 def child(parent: Any, name: str) -> Any:
-    """By name in any letter case, or by index."""
+    """Look up a dict's item by name, in any letter case, or a list's item by index."""
     if isinstance(parent, list):
         return parent[int(name)] if name.isdecimal() and int(name) < len(parent) else None
     if not isinstance(parent, dict):

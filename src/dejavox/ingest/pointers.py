@@ -1,4 +1,4 @@
-"""Audio that a record points to, in S3-compatible storage or a folder.
+"""Fetches audio that a record points to, from S3-compatible storage or a folder.
 
 A pointer is the sender's text, so only what lies under a prefix in the settings is read.
 """
@@ -21,9 +21,9 @@ from dejavox_schemas.internal import Position
 
 NOT_LISTED = "audio points to a place that audio_prefixes does not list"
 
-# A larger object is read only at its turn, which bounds the memory of reading ahead.
+# A larger object is not prefetched, which bounds the memory that prefetching uses.
 _AHEAD_BYTES = 2 * 2**20
-# What has been fetched and not yet used. Each fetch counts for a little, even if it failed.
+# The budget for prefetched, unused audio, and the overhead charged per fetch, even a failed one.
 _HELD_BYTES, _LEAST_BYTES = 128 * 2**20, 32 * 2**10
 _LONGEST_POINTER = 2_048
 _LOOK_AGAIN_S = 0.2
@@ -38,7 +38,10 @@ class Request(NamedTuple):
     position: Position
     pointer: str
     sent_ms: int
-    """When its record was sent. The wait runs from then, so a backlog is never held up."""
+    """When the record was sent.
+
+    The wait for late audio is measured from this time, so a backlog is never held up.
+    """
 
 
 def is_pointer(text: str) -> bool:
@@ -46,7 +49,7 @@ def is_pointer(text: str) -> bool:
 
 
 class Pointers:
-    """Use it from one thread at a time."""
+    """A reader, with prefetching, of the audio that records point to. Not thread-safe."""
 
     def __init__(self, settings: Settings) -> None:
         self._stores: dict[str, AudioStore] = {}
@@ -62,7 +65,7 @@ class Pointers:
         self._ahead: dict[Position, tuple[Request, Future[bytes]]] = {}
 
     def as_pointer(self, audio: object) -> str | None:
-        """None if the value is the audio itself."""
+        """Return the audio field as a pointer, or None if it is the audio itself."""
         if not isinstance(audio, str | bytes) or len(audio) > _LONGEST_POINTER:
             return None
         try:
@@ -75,7 +78,10 @@ class Pointers:
         return position in self._ahead
 
     def prefetch(self, requests: Iterable[Request]) -> None:
-        """A worker goes from partition to partition, so a fetch may wait some turns to be used."""
+        """Start background fetches, up to the limit, and evict old results if memory is short.
+
+        A worker alternates between partitions, so a result may wait several turns to be used.
+        """
         under_way, held_bytes = 0, 0
         for position, (_, fetch) in reversed(list(self._ahead.items())):
             if not fetch.done():
@@ -91,7 +97,10 @@ class Pointers:
         return position not in self._ahead or self._ahead[position][1].done()
 
     def read(self, request: Request) -> bytes:
-        """Raises `Rejected` for what is the record's fault, and `Outage` for the store's."""
+        """Return the audio that a request points to, using a prefetched result if there is one.
+
+        Raises `Rejected` if the record is at fault, and `Outage` if the store is.
+        """
         give_up_at = time.monotonic() + _PATIENCE_S
         try:
             begun = self._ahead.pop(request.position, None)
@@ -103,7 +112,7 @@ class Pointers:
         except TimeoutError:
             raise Outage("The store that holds the audio is not answering.") from None
         except Outage:
-            self._ahead.clear()  # They may have failed too, and must be tried anew.
+            self._ahead.clear()  # Other prefetches may have failed too, and must be retried.
             raise
 
     def _begin(self, request: Request, most_bytes: int) -> Future[bytes]:
@@ -127,7 +136,10 @@ class Pointers:
 
 
 def _canonical(pointer: str) -> str:
-    """An S3 key is taken as it is written, as the AWS command line takes it."""
+    """Normalise a pointer: a file: URL becomes a path, and the s3: scheme becomes lower case.
+
+    An S3 key is not percent-decoded, which matches the AWS command line.
+    """
     scheme, _, rest = pointer.partition("://")
     if scheme.lower() == "file":
         return unquote(rest)
@@ -135,7 +147,10 @@ def _canonical(pointer: str) -> str:
 
 
 def _in_a_thread(work: Callable[[], bytes]) -> Future[bytes]:
-    """A pool's threads would keep the process from ending while a dead mount holds one of them."""
+    """Run `work` in a new daemon thread, and return its future.
+
+    A pool's threads would keep the process from exiting while one is blocked on a dead mount.
+    """
     future: Future[bytes] = Future()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""Protobuf records, by a registry's schemas or a descriptor file. Needs the `protobuf` extra."""
+"""Decodes Protobuf, with a schema registry or a descriptor file. Needs the `protobuf` extra."""
 
 import io
 import itertools
@@ -29,7 +29,10 @@ _WRAPPERS_FILE, _STRUCT_FILE = "google/protobuf/wrappers.proto", "google/protobu
 
 
 def protobuf_parser(settings: Settings) -> Callable[[bytes, bytes], dict[str, Any]]:
-    """The parser takes a record's value, and the header that may hold its schema's id."""
+    """Build a parser of Protobuf records.
+
+    The parser takes a record's value, and the header that may hold its schema's id.
+    """
     read = _by_descriptor(settings) if settings.descriptor else _by_registry(settings)
 
     def parse(value: bytes, header: bytes) -> dict[str, Any]:
@@ -37,7 +40,7 @@ def protobuf_parser(settings: Settings) -> Callable[[bytes, bytes], dict[str, An
             return _fields(read(value, header), iter(range(_MOST_ITEMS)))
         except (DejavoxError, Rejected):
             raise
-        except Exception as error:  # The decoder raises whatever the bytes lead it to.
+        except Exception as error:  # Malformed bytes can make the decoder raise anything.
             raise Rejected(f"record is not valid Protobuf ({type(error).__name__})") from None
 
     return parse
@@ -75,7 +78,7 @@ def _by_descriptor(settings: Settings) -> Callable[[bytes, bytes], Message]:
 
 
 def _messages(outer: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    """Those messages and the ones inside them, by their full names."""
+    """Yield the full name and descriptor of each message type, including nested ones."""
     for message in outer:
         if not message.GetOptions().map_entry:
             yield message.full_name, message
@@ -83,7 +86,10 @@ def _messages(outer: Iterable[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _by_registry(settings: Settings) -> Callable[[bytes, bytes], Message]:
-    """The library reads only a message type that it is given, so just its schema cache is used."""
+    """Build a message reader that gets its schemas from the registry.
+
+    The library's deserialiser reads only one given message type, so just its schema cache is used.
+    """
     schemas = ProtobufDeserializer(empty_pb2.Empty, None, Registry(settings))
     kinds: dict[tuple[object, ...], type[Message]] = {}
 
@@ -108,10 +114,10 @@ def _unframe(data: bytes) -> tuple[SchemaId, bytes]:
 
 
 def _fields(message: Any, allowance: Iterator[int]) -> dict[str, Any]:
-    """Unlike the library's own conversion, this leaves audio as bytes.
+    """Convert a message to a dict. Unlike the library's conversion, this leaves audio as bytes.
 
-    A field at its default is not sent. False is a decision, and an enum's first value may be one,
-    so those are filled in. A time or a score of zero is more likely to be absent.
+    Protobuf omits a field that has its default value. False is a decision, and an enum's first
+    value may be one, so those are filled in. A time or a score of zero is more likely to be absent.
     """
     sent = dict(message.ListFields())
     for field in message.DESCRIPTOR.fields:

@@ -18,7 +18,7 @@ _MISSING = (40401, 40402, 40403)
 
 
 class Registry(SchemaRegistryClient):
-    """Sorts the failures of the requests that a deserialiser makes by whose fault they are."""
+    """A registry client that classifies failures: a bad record, bad settings or an outage."""
 
     def __init__(self, settings: Settings) -> None:
         config = {"url": settings.registry, "timeout": 10}
@@ -75,15 +75,15 @@ class Registry(SchemaRegistryClient):
             raise Outage(f"The schema registry answered with status {status}.") from None
         except HTTPError as error:
             raise Outage(f"Cannot reach the schema registry: {error}.") from None
-        except Exception:  # A maintenance page leads the client to any kind of error.
+        except Exception:  # A maintenance page can make the client raise anything.
             self.clear_caches()  # type: ignore[no-untyped-call]
             raise Outage("The schema registry's answer was not a schema.") from None
 
 
 def framed(value: bytes, header: bytes) -> bytes:
-    """The value with its schema's id in front, wherever that travelled."""
+    """Return the value prefixed with its schema id, which may have come in the header."""
     data = header + value
-    # An id has 31 bits. A registry answers a larger one as a proxy would in an outage.
+    # An id has 31 bits. The registry's response to a larger one would look like an outage.
     has_id = len(data) > 5 and data[0] == 0 and data[1] < 0x80
     if not (has_id or (len(data) > 17 and data[0] == 1)):
         raise Rejected("record does not begin with a schema registry's prefix")

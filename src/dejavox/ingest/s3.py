@@ -1,4 +1,4 @@
-"""Audio in Amazon S3, or in a store that speaks its protocol. Needs the `aws` extra."""
+"""Reads audio from Amazon S3 or an S3-compatible store. Needs the `aws` extra."""
 
 import threading
 from contextlib import closing, suppress
@@ -15,7 +15,7 @@ with needs_extra("aws"):
     from botocore.exceptions import BotoCoreError, ClientError
     from urllib3.exceptions import HTTPError
 
-# The store's own words for what is wrong with one object. Any other failure is an outage.
+# The S3 error codes that concern only one object. Any other failure is an outage.
 _NOT_THERE = {
     "NoSuchKey": "an object that does not exist",
     # Without the right to list a bucket, this is also the answer for a missing object.
@@ -30,7 +30,7 @@ class _TooSlow(Rejected):
 
 class Bucket:
     def __init__(self, prefix: str, settings: Settings) -> None:
-        """Credentials come from wherever AWS's own tools find them."""
+        """Create the S3 client, with credentials from the standard AWS locations."""
         self._bucket, _, self._start = prefix.removeprefix("s3://").partition("/")
         config = Config(
             connect_timeout=limits.MAX_FETCH_SECONDS / 2,
@@ -53,7 +53,10 @@ class Bucket:
         self._client.meta.events.register("before-parse.s3", _refuse_redirects)
 
     def read(self, name: str, most_bytes: int) -> bytes:
-        """A store that fails in mid-read looks like one slow object. A second try tells which."""
+        """Read one object, retrying once if the read times out.
+
+        A store that fails in mid-read looks like one slow object. The retry tells the two apart.
+        """
         with suppress(_TooSlow):
             return self._read_once(name, most_bytes)
         return self._read_once(name, most_bytes)
@@ -82,13 +85,16 @@ class Bucket:
 
 
 def _refuse_redirects(response_dict: dict[str, Any], **_: object) -> None:
-    """botocore would ask again in whichever region the answer names."""
+    """Reject a redirect, which botocore would follow to whichever region the response names."""
     if 300 <= response_dict["status_code"] < 400:
         raise Rejected("the store answered with a redirect; check s3_endpoint and aws_region")
 
 
 def _within_limits(body: Any, most_bytes: int) -> bytes:
-    """A time-out on the socket never fires while bytes trickle in, so a timer ends the read."""
+    """Read a response body, within the limits on size and time.
+
+    A socket time-out never fires while bytes trickle in, so a timer ends the read.
+    """
     is_late = threading.Event()
 
     def cut_off() -> None:

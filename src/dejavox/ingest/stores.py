@@ -1,4 +1,4 @@
-"""What a place that holds audio must do, and a mounted folder as one such place."""
+"""The interface of an audio store, and its implementation for a mounted folder."""
 
 import errno
 import os
@@ -10,7 +10,7 @@ from dejavox import limits
 from dejavox.errors import Outage, Rejected
 
 AT_ONCE = 32
-"""The most reads that are under way together."""
+"""The maximum number of concurrent reads."""
 
 _RECORDS_FAULTS = {
     errno.ELOOP: "a link",
@@ -22,7 +22,7 @@ _RECORDS_FAULTS = {
 
 
 class NotThere(Rejected):
-    """It may yet come."""
+    """The audio does not exist, but may still appear."""
 
 
 class TooLarge(Rejected):
@@ -34,7 +34,10 @@ class TooLarge(Rejected):
 
 class AudioStore(Protocol):
     def read(self, name: str, most_bytes: int) -> bytes:
-        """`name` is what follows the prefix. Raises `Rejected` or `Outage`."""
+        """Read one object from the store. Raises `Rejected` or `Outage`.
+
+        `name` is the part of the pointer that follows the store's prefix.
+        """
 
 
 class Folder:
@@ -42,7 +45,11 @@ class Folder:
         self._path = path
 
     def read(self, name: str, most_bytes: int) -> bytes:
-        """Each step is opened from the one before, and none may be a link, so none can lead out."""
+        """Read one file under the folder.
+
+        Each path component is opened relative to the one before, and none may be a symbolic link,
+        so the path cannot escape the folder.
+        """
         *folders, file_name = name.split("/")
         with ExitStack() as opened:
 

@@ -1,4 +1,4 @@
-"""Any value as bounded text, such that different values stay different."""
+"""Converts any value to text of bounded length, such that different values stay different."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ _DIGEST_CHARS = 2 + 2 * _DIGEST_BYTES
 
 
 def exact_text(value: object) -> str | None:
-    """Text or a number, without the spaces around it. A value of any other shape gives None."""
+    """Convert text or a number to text, with no surrounding whitespace. Other types give None."""
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape").strip()
     if isinstance(value, str):
@@ -33,9 +33,10 @@ def exact_text(value: object) -> str | None:
 
 
 def bounded(text: str, limit: int) -> str:
-    """Text that is too long, or is not valid Unicode, becomes its start and a digest of the whole.
+    """Limit text to `limit` characters of valid Unicode, keeping different values different.
 
-    So does text that already ends in such a digest, which could otherwise pose as another value.
+    Text that is too long or invalid becomes its start plus a digest of the whole. So does text that
+    already ends in such a digest, which could otherwise pose as another value.
     """
     whole = text.encode(errors="surrogatepass")
     start = text[: limit + 1].encode(errors="backslashreplace").decode()
@@ -45,7 +46,7 @@ def bounded(text: str, limit: int) -> str:
 
 
 def stand_in(value: object) -> str:
-    """A name for a value that is not text. No text is given the same name."""
+    """Make a placeholder name for a value that is not text. It never collides with real text."""
     try:
         # Two producers may write the same object with its keys in another order.
         whole = json.dumps(value, sort_keys=True, default=repr)
@@ -58,7 +59,7 @@ def stand_in(value: object) -> str:
 
 
 def as_text(value: Any) -> str:
-    """A value as a filter compares it, and as a hint quotes it."""
+    """Convert a value to the text that a filter compares and a hint quotes."""
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     if isinstance(value, dict | list):

@@ -1,4 +1,4 @@
-"""A query's time, from any of the usual spellings. A time with no zone is UTC."""
+"""Parses a query's time, in any of the usual formats. A time with no zone is UTC."""
 
 import re
 import warnings
