@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from dejavox.audio import Samples
 
 Batch = NDArray[np.float32]
-"""Shape (queries, samples)."""
+"""A batch of queries, of shape (queries, samples)."""
 Search = Generator[Batch, NDArray[np.float32], None]
 Attack = Callable[[Samples, float, Rng], Search]
-"""Takes the recording, the verifier's threshold, and the source of randomness."""
+"""A function that starts a search, given the recording, the verifier's threshold and an RNG."""
 
 _EPSILON = 0.002
 
 
 def fakebob(x: Samples, threshold: float, rng: Rng) -> Search:
-    """Chen et al. 2021: sign steps along a gradient estimated from 25 antithetic pairs."""
+    """Run FakeBob (Chen et al. 2021): sign steps along a gradient from 25 antithetic pairs."""
     sigma, pairs, momentum, step = 0.001, 25, 0.9, 0.001
     current, gradient = x, np.zeros_like(x)
     recent: list[float] = []
@@ -40,10 +40,11 @@ def fakebob(x: Samples, threshold: float, rng: Rng) -> Search:
 
 
 def genetic(x: Samples, threshold: float, rng: Rng) -> Search:
-    """Alzantot et al. 2018: a population of 20, whose best two are sent again unchanged.
+    """Run the genetic attack (Alzantot et al. 2018), with a population of 20.
 
-    Cosine scores in one generation differ by far less than the published temperature, which would
-    pick parents at random. So the temperature is never above their spread.
+    The best two are sent again unchanged. Cosine scores in one generation differ by far less than
+    the published temperature, which would pick parents at random. So the temperature is never above
+    their spread.
     """
     size, elite, temperature, chance, reach = 20, 2, 0.01, 0.0005, 256 / 32768
 
@@ -67,7 +68,7 @@ def genetic(x: Samples, threshold: float, rng: Rng) -> Search:
 
 
 def siren(x: Samples, threshold: float, rng: Rng) -> Search:
-    """SirenAttack, Du et al. 2020: a swarm of 25 particles."""
+    """Run SirenAttack (Du et al. 2020): particle swarm optimisation with 25 particles."""
     size, pull, rounds = 25, np.float32(1.4961), 300
     position = rng.uniform(-_EPSILON, _EPSILON, (size, len(x))).astype(np.float32)
     velocity = rng.uniform(-_EPSILON, _EPSILON, position.shape).astype(np.float32)
@@ -85,9 +86,10 @@ def siren(x: Samples, threshold: float, rng: Rng) -> Search:
 
 
 def kenansville(x: Samples, threshold: float, rng: Rng) -> Search:
-    """Abdullah et al. 2021: from decisions alone, bisect for the least damage that is rejected.
+    """Run Kenansville (Abdullah et al. 2021): bisect for the least damage that is rejected.
 
-    It evades where the others impersonate, so its recording must be the enrolled speaker's.
+    It uses only the verifier's decisions. It evades recognition where the others impersonate, so
+    its recording must be the enrolled speaker's.
     """
     spectrum = np.fft.rfft(x)
     accepted, rejected = 0.0, float(np.abs(spectrum).max())

@@ -1,4 +1,4 @@
-"""The ways by which a recording can reach the verifier."""
+"""Simulated channels through which a recording can reach the verifier: codecs and a room."""
 
 import shutil
 import subprocess
@@ -20,20 +20,23 @@ def _codec(name: str, x: Samples, rng: Generator) -> Samples:
 
 
 def _sox(options: tuple[str, ...], x: Samples, rng: Generator) -> Samples:
-    """FFmpeg as PyAV ships it decodes GSM and AMR, but cannot encode them."""
+    """Encode with SoX and decode again.
+
+    The FFmpeg in PyAV decodes GSM and AMR, but cannot encode them.
+    """
     command = ["sox", "-R", "-V1", "-t", "wav", "-", "-r", "8000", *options, "-"]
     encoded = subprocess.run(command, input=to_wav(x), capture_output=True, check=True).stdout
     return decode_query(Query(encoded, encoding="gsm"))  # AMR's header outranks the encoding.
 
 
 def room(x: Samples, rng: Generator) -> Samples:
-    """Played aloud near a telephone: RT60 of 0.3 s, the direct sound 6 dB above it, and G.711."""
+    """Simulate playback near a telephone: RT60 of 0.3 s, direct sound 6 dB above it, and G.711."""
     heard = effects.noise(effects.room(x, 0.3, rng, direct_db=6), 30, rng)
     return effects.through(heard, "g711")
 
 
 def available() -> dict[str, Channel]:
-    """GSM and AMR, at 12.2 kbit/s, are there only if SoX is installed."""
+    """Return the channels by name. GSM and AMR, at 12.2 kbit/s, need SoX to be installed."""
     with_sox = {
         "GSM": partial(_sox, ("-t", "gsm")),
         "AMR": partial(_sox, ("-C", "7", "-t", "amr-nb")),

@@ -1,4 +1,4 @@
-"""A speech corpus as it comes: a manifest, Common Voice's TSV, or folders of speakers."""
+"""Reads a speech corpus from a manifest, Common Voice's TSV, or folders of speakers."""
 
 import csv
 import hashlib
@@ -16,7 +16,7 @@ from dejavox.ingest.files import AUDIO_SUFFIXES, walk
 Half = Literal["tune", "report"]
 
 _MANIFESTS = ("manifest.csv", "validated.tsv")
-# A hash halves this many speakers or phrases evenly enough. Fewer speakers are dealt out in turn.
+# This many speakers or phrases are enough to split evenly. Fewer speakers alternate between halves.
 _MANY = 8
 # With fewer speakers than this, a set is halved by phrase or by recording instead.
 _SPEAKERS_TO_HALVE = 4
@@ -27,12 +27,12 @@ class CorpusClip:
     path: Path
     set: str
     speaker: str
-    """Empty where the corpus does not say."""
+    """The speaker's name, or empty if the corpus does not give one."""
     phrase: str
     recording: str
-    """Clips that share it are one recording, submitted again."""
+    """The recording's name. Clips that share it are the same recording, submitted again."""
     half: Half
-    """Thresholds are chosen on one half, and figures are reported on the other."""
+    """The clip's split: thresholds are chosen on one half, and figures reported on the other."""
 
     def samples(self) -> Samples:
         return decode(self.path.read_bytes())
@@ -58,7 +58,7 @@ def read_corpus(path: Path) -> list[CorpusClip]:
 
 
 def distinct(clips: Iterable[CorpusClip]) -> list[CorpusClip]:
-    """Genuine traffic: the first clip of each recording."""
+    """Return the first clip of each recording, which is what counts as genuine traffic."""
     first: dict[tuple[str, str], CorpusClip] = {}
     for clip in clips:
         first.setdefault((clip.set, clip.recording), clip)
@@ -136,7 +136,10 @@ def _from_folders(root: Path) -> list[dict[str, str]]:
 
 
 def _speaker_depth(files: list[Path]) -> int:
-    """The first level of folders that is not a wrapper, a train and test split, or a dialect."""
+    """Find the level of folders that names the speakers.
+
+    It is the first that is not a single wrapper folder, a train and test split, or a dialect.
+    """
     levels = Counter(len(file.parts) - 1 for file in files).most_common(1)
     for depth in range(levels[0][0] - 1 if levels else 0):
         names = {file.parts[depth].lower() for file in files if depth < len(file.parts) - 1}

@@ -1,4 +1,4 @@
-"""What an attacker does to each query so that no two look alike.
+"""Disguises: the transformations that an attacker applies so that no two queries look alike.
 
 A disguise is a function of the query's samples, a generator and speech to use as a decoy. The same
 seed gives the same disguise, which is how a pair of queries shares one.
@@ -31,7 +31,7 @@ def beep(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
 
 
 def decoy(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
-    """Other speech in front, half as long and as loud."""
+    """Prepend other speech, half as long as the query and equally loud."""
     other = speech[int(rng.integers(len(speech)))]
     start = rng.integers(max(1, len(other) - len(x) // 2))
     other = other[start : start + len(x) // 2]
@@ -59,7 +59,7 @@ def equalisation(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Sampl
 
 
 def cropping(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
-    """Up to a fifth off each end."""
+    """Crop up to a fifth off each end."""
     front, back = rng.integers(0, len(x) // 5 + 1, 2)
     return x[front : len(x) - back]
 
@@ -73,7 +73,7 @@ def codec(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
 
 
 def dropouts(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
-    """One 20 ms packet in twenty is lost."""
+    """Silence one 20 ms packet in twenty."""
     kept = rng.random(len(x) // 320 + 1) > 0.05
     return x * kept.repeat(320)[: len(x)]
 
@@ -84,14 +84,14 @@ def clipping(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
 
 
 def babble(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
-    """Another talker underneath, 10 dB down."""
+    """Mix in another talker, 10 dB down."""
     other = speech[int(rng.integers(len(speech)))]
     other = np.resize(np.roll(other, rng.integers(len(other))), len(x))
     return effects.as_samples(x + other * (0.316 * effects.rms(x) / effects.rms(other)))
 
 
 def hum(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
-    """Three steady tones, each 10 to 40 dB down."""
+    """Add three steady tones, each 10 to 40 dB down."""
     for _ in range(3):
         level = effects.rms(x) * 10 ** (-rng.uniform(10, 40) / 20)
         x = x + np.resize(effects.tone(rng.uniform(150, 3500), len(x) / RATE, level), len(x))
@@ -99,13 +99,13 @@ def hum(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
 
 
 def shuffling(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
-    """Cut in three at random and put back in any order."""
+    """Cut the clip in three at random points, and shuffle the parts."""
     parts = np.split(x, np.sort(rng.integers(1, len(x), 2)))
     return np.concatenate([parts[i] for i in rng.permutation(3)])
 
 
 def reordering(piece_ms: int) -> Disguise:
-    """Cut into pieces of that length, from a new offset each time, and put back in any order."""
+    """Make a disguise that shuffles pieces of `piece_ms`, cut from a new offset each time."""
     length = piece_ms * RATE // 1000
 
     def reordered(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
@@ -116,7 +116,7 @@ def reordering(piece_ms: int) -> Disguise:
 
 
 def wavering(x: Samples, rng: Generator, speech: Sequence[Samples]) -> Samples:
-    """The speed swings by up to a tenth, between one and four times a second."""
+    """Modulate the speed by up to a tenth, between one and four times a second."""
     at = np.arange(len(x))
     swing = np.sin(2 * np.pi * (rng.uniform(1, 4) * at / RATE + rng.random()))
     return effects.as_samples(np.interp(np.cumsum(1 + rng.uniform(0.03, 0.1) * swing), at, x))

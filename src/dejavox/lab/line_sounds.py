@@ -1,4 +1,4 @@
-"""What a telephone line adds to a caller's speech, none of which says anything about the caller.
+"""Synthesises the sounds that a telephone line adds to speech, which do not identify a caller.
 
 Each sound is drawn from a generator. The same seed gives the same sound, as a switch or one
 customer's PIN would. Its peak is at 1, and `add` sets its level and its place.
@@ -17,7 +17,7 @@ _DTMF_ROWS, _DTMF_COLUMNS = (697, 770, 852, 941), (1209, 1336, 1477)
 
 
 def dtmf(rng: Generator) -> Samples:
-    """A PIN of four to six digits."""
+    """Synthesise the DTMF tones of a PIN of four to six digits."""
     on_s, off_s = rng.uniform(0.06, 0.2), rng.uniform(0.05, 0.15)
     keys = [(rng.choice(_DTMF_ROWS), rng.choice(_DTMF_COLUMNS)) for _ in range(rng.integers(4, 7))]
     return _join(part for key in keys for part in (_chord(key, on_s), _pause(off_s)))
@@ -28,7 +28,7 @@ def beep(rng: Generator) -> Samples:
 
 
 def ringback(rng: Generator) -> Samples:
-    """Two rings, as in North America, Britain or the rest of Europe."""
+    """Synthesise two rings, as in North America, Britain or the rest of Europe."""
     ring = _chord([(440, 480), (400, 450), (425,)][rng.integers(3)], rng.uniform(0.4, 1))
     return _join([ring, _pause(rng.uniform(0.2, 0.5)), ring])
 
@@ -41,7 +41,7 @@ def busy(rng: Generator) -> Samples:
 
 
 def chime(rng: Generator) -> Samples:
-    """Three struck notes with overtones, each ringing on under the next."""
+    """Synthesise three struck notes with overtones, each ringing on under the next."""
     t = np.arange(int(0.9 * RATE)) / RATE
     overtones, step = (
         [(1, 2, 3), (1, 2.76, 5.4)][rng.integers(2)],
@@ -57,7 +57,7 @@ def chime(rng: Generator) -> Samples:
 
 
 def buzzer(rng: Generator) -> Samples:
-    """Two square waves, whose harmonics look like a voice's."""
+    """Synthesise two bursts of a square wave, whose harmonics look like a voice's."""
     hz = rng.uniform(150, 500)
     t = np.arange(int(rng.uniform(0.2, 0.4) * RATE)) / RATE
     buzz = sum(np.sin(2 * np.pi * k * hz * t) / k for k in range(1, int(3800 / hz), 2))
@@ -70,7 +70,7 @@ def sweep(rng: Generator) -> Samples:
 
 
 def static(rng: Generator) -> Samples:
-    """Clicks, and a burst of noise."""
+    """Synthesise clicks, followed by a burst of noise."""
     clicks = np.zeros(int(0.4 * RATE))
     clicks[rng.integers(len(clicks), size=5)] = 4
     return _join([clicks, rng.standard_normal(int(rng.uniform(0.2, 0.6) * RATE))])
@@ -82,7 +82,10 @@ LINE_SOUNDS: dict[str, LineSound] = {
 
 
 def add(x: Samples, sound: Samples, level_db: float, rng: Generator) -> Samples:
-    """Put the sound before, after or in the middle of a clip, with its peak that far above its."""
+    """Insert the sound before, after or in the middle of a clip.
+
+    The sound's peak is `level_db` above the clip's peak.
+    """
     at = rng.choice([0, 0, len(x), len(x) // 2])
     gap = _pause(rng.choice([0, 0.05, 0.3]))
     scaled = sound * (np.abs(x).max() * 10 ** (level_db / 20))

@@ -16,7 +16,7 @@ _PGD_STEPS = 5
 def make(
     x: Samples, model: Differentiable, target: NDArray[np.float32], rng: Generator
 ) -> list[Samples]:
-    """One by filtering, one by noise that the speech masks, and one by PGD towards `target`."""
+    """Make three examples: by filtering, by masked noise, and by PGD towards `target`."""
     filtered_db, masked_db, pgd_db = rng.uniform(*_SNR_DB, 3)
     return [
         _filtered(x, filtered_db),
@@ -26,7 +26,7 @@ def make(
 
 
 def _filtered(x: Samples, snr_db: float) -> Samples:
-    """Kenansville's: take out the weakest frequencies, until they add up to that much."""
+    """Remove the weakest frequencies, as Kenansville does, until the SNR is down to `snr_db`."""
     spectrum = np.fft.rfft(x)
     order = np.abs(spectrum).argsort()
     removed = np.cumsum(np.abs(spectrum[order]) ** 2)

@@ -1,4 +1,4 @@
-"""Which clips of one set play which part in an evaluation."""
+"""Divides each set's clips into those that attacks start from and those used for the rest."""
 
 from dataclasses import dataclass
 
@@ -40,7 +40,7 @@ def shuffled(clips: list[CorpusClip], seed: int) -> list[CorpusClip]:
 
 
 def material(clips: list[CorpusClip], attacks: int, seed: int) -> list[Material]:
-    """For each set that is large enough. `clips` are distinct recordings."""
+    """Pick the material from each set that is large enough. `clips` must be distinct recordings."""
     sets = []
     for name in dict.fromkeys(clip.set for clip in clips):
         own = readable(shuffled([c for c in clips if c.set == name], seed), attacks + _MOST_OTHERS)

@@ -23,7 +23,11 @@ def traces(
     seed: int,
     cache: Path,
 ) -> list[tuple[list[Samples], Victim]]:
-    """One for each stolen recording. A victim is someone whom the model does not take it for."""
+    """Run the attack from each stolen recording, and return each trace with its victim.
+
+    The victim is a speaker whom the model does not confuse with the recording, except for
+    Kenansville, which evades the recording's own speaker.
+    """
     enrolments, own = model.embed(speech.others), model.embed(speech.stolen)
     found = []
     for number, x in enumerate(speech.stolen):
@@ -35,7 +39,10 @@ def traces(
 
 
 def measure(runs: Sequence[Sequence[Samples]], fingerprinter: LabFingerprinter) -> dict[str, Any]:
-    """A query is missed if it is still not flagged when its attack ends, as the paper counts."""
+    """Replay attack traces through the detector, and measure how soon each is caught.
+
+    As in the paper, a query counts as missed if it is still not flagged when its attack ends.
+    """
     strides: list[int | None] = []
     later = later_flagged = missed = 0
     started = time.process_time()

@@ -44,7 +44,7 @@ def queries(
     paired: bool = False,
     decoys: Sequence[Samples] = (),
 ) -> Iterator[Samples]:
-    """What the verifier receives, one query at a time. The attack sees the disguised scores.
+    """Yield the queries that the verifier receives. The attack sees the disguised scores.
 
     With `paired`, each two queries of a batch share one draw of the disguise. With no victim,
     this ends where the attack first needs a score.
@@ -70,7 +70,7 @@ def queries(
 def trace(
     attack: str, x: Samples, seed: Sequence[int], victim: Victim, limit: int, cache: Path
 ) -> list[Samples]:
-    """An undisguised attack's first `limit` queries, from the cache if it has been run before."""
+    """Return an undisguised attack's first `limit` queries, from the cache if it has run before."""
     recipe = repr((attack, list(seed), limit, victim.model.identity, round(victim.threshold, 4)))
     name = hashlib.sha256(recipe.encode() + x.tobytes() + victim.enrolment.round(3).tobytes())
     path, base = cache / f"{name.hexdigest()[:32]}.npy", _as_16_bit(x)
@@ -85,7 +85,7 @@ def trace(
 
 
 def threshold_of(model: SpeakerModel, clips: Sequence[Samples]) -> float:
-    """The score that 1% of impostors reach, given one clip each of different speakers."""
+    """Return the score that 1% of impostors reach, given one clip each of different speakers."""
     embeddings = model.embed(clips)
     return float(np.quantile((embeddings @ embeddings.T)[np.triu_indices(len(clips), 1)], 0.99))
 

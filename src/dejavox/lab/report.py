@@ -1,4 +1,4 @@
-"""An evaluation's results as one HTML page."""
+"""Renders an evaluation's results as one HTML page."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def render(results: dict[str, Any]) -> str:
 
 
 def _detection(results: dict[str, Any]) -> str:
-    """The share of attacks caught by each query, over all sets."""
+    """Plot the share of attacks caught by each query number, over all sets."""
     panels: dict[str, dict[str, list[dict[str, Any]]]] = {}
     for row in results.get("attacks", ()):
         panels.setdefault("Plain attacks, rotating accounts", {}).setdefault(
@@ -51,7 +51,7 @@ def _detection(results: dict[str, Any]) -> str:
 
 
 def _break_ins(results: dict[str, Any]) -> str:
-    """For each attacker, the shares that have been accepted and paged by each query."""
+    """Plot the shares of each attacker's runs that were accepted and paged, by query number."""
     rows, numbers = results["break_ins"], np.arange(1, results["size"]["budget"] + 1)
     figure = pages.new_figure(height=1.9 * len(rows[::2]))
     panels = figure.subplots(len(rows[::2]), 2, sharex=True, sharey=True, squeeze=False).ravel()

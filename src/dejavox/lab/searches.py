@@ -1,4 +1,4 @@
-"""Attackers who need less than FakeBob does, or who react to the detector.
+"""Attacks that need less information or fewer queries than FakeBob, or react to the detector.
 
 Each is an `Attack`, or makes one. A query that the detector has refused scores NaN.
 """
@@ -28,17 +28,17 @@ _EVER_BOLDER = (
 
 
 def in_few_parameters(x: Samples, threshold: float, rng: Rng) -> Search:
-    """Equalisation and pitch, over one recording."""
+    """Search over equalisation and pitch, applied to one recording."""
     return _climb(itertools.repeat(x), rng)
 
 
 def over_new_speech(utterances: Sequence[Samples]) -> Attack:
-    """The same search, with an utterance of its own for each query."""
+    """Make an attack that searches over equalisation and pitch, with a new utterance per query."""
     return lambda x, threshold, rng: _climb(utterances, rng)
 
 
 def keeps_trying(utterances: Sequence[Samples]) -> Attack:
-    """An impostor who alters nothing. This is what the verifier's false accepts alone give."""
+    """Make an impostor who sends unaltered utterances, and so succeeds only by false accepts."""
 
     def search(x: Samples, threshold: float, rng: Rng) -> Search:
         for utterance in utterances:
@@ -48,7 +48,10 @@ def keeps_trying(utterances: Sequence[Samples]) -> Attack:
 
 
 def along_the_boundary(victims_voice: Samples) -> Attack:
-    """HopSkipJump, Chen et al. 2020: from decisions alone, moves an accepted voice towards `x`."""
+    """Make a HopSkipJump attack (Chen et al. 2020), which needs only decisions.
+
+    It moves an accepted voice towards `x`, along the decision boundary.
+    """
 
     def search(x: Samples, threshold: float, rng: Rng) -> Search:
         accepted = np.resize(victims_voice, len(x))
@@ -75,7 +78,10 @@ def along_the_boundary(victims_voice: Samples) -> Attack:
 
 
 def seeing_verdicts(attack: Attack, decoys: Sequence[Samples]) -> Attack:
-    """As in OARS, Feng et al. 2023: a refused query is dropped, and sent again better disguised."""
+    """Wrap an attack so that it resends each refused query with a stronger disguise.
+
+    This follows OARS (Feng et al. 2023). The inner attack never sees a refusal.
+    """
 
     def search(x: Samples, threshold: float, rng: Rng) -> Search:
         inner, boldness = attack(x, threshold, rng), 0
@@ -97,7 +103,7 @@ def seeing_verdicts(attack: Attack, decoys: Sequence[Samples]) -> Attack:
 
 
 def _climb(utterances: Iterable[Samples], rng: Rng) -> Search:
-    """Tries a random step from the best parameters so far, and keeps it if it scores higher."""
+    """Hill-climb: try a random step from the best parameters, and keep it if it scores higher."""
     best = tried = np.zeros(_PARAMETERS)
     best_score = -np.inf
     for x in utterances:

@@ -1,4 +1,4 @@
-"""The figures that the report is made of."""
+"""Computes the detection statistics that the report shows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,11 +6,18 @@ from typing import Any
 import numpy as np
 
 EARLY_QUERIES = 12
-"""EDR's Q: a quarter of FakeBob's first step, which is before the attacker has learnt anything."""
+"""The Q of EDR, which is the share of attacks caught within Q queries.
+
+It is a quarter of FakeBob's first step, which is before the attacker has learnt anything.
+"""
 
 
 def strides(found: Sequence[int | None]) -> dict[str, Any]:
-    """From the query at which each attack was first flagged, or None. ADS is of those caught."""
+    """Summarise how soon attacks were caught.
+
+    `found` has the query at which each attack was first flagged, or None. ADS averages over the
+    caught attacks only.
+    """
     caught = [stride for stride in found if stride]
     return {
         "attacks": len(found),

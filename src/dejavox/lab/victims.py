@@ -10,7 +10,10 @@ FITTED = "whisper-head"
 
 
 def load_victim(spec: str, corpus: Sequence[CorpusClip]) -> SpeakerModel:
-    """`whisper-head:FOLDER` reads Whisper's weights from there, and not from the hub."""
+    """Load the model to attack, fitting it on the corpus if it is `whisper-head`.
+
+    `whisper-head:FOLDER` reads Whisper's weights from that folder, and not from the hub.
+    """
     kind, _, source = spec.partition(":")
     if kind != FITTED:
         return load_model(spec)

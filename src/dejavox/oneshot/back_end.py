@@ -1,4 +1,4 @@
-"""Scores distorted audio against a distorted enrolment, by what still tells speakers apart.
+"""The scoring back end, which compares distorted audio with a distorted enrolment.
 
 A harsh distortion moves every embedding the same way, so that strangers score nearly as well as the
 speaker. The back end takes that shared part out. It then shrinks the directions in which one
@@ -16,9 +16,9 @@ from numpy.typing import ArrayLike
 
 from dejavox.oneshot.models import Embeddings
 
-# How many times over the variance between draws counts, beside that between utterances.
+# The weight of the variance between noise draws, relative to the variance between utterances.
 _DRAW_WEIGHT = 10
-# In all the directions together. A calibration must fit in a Kubernetes Secret, which holds 1 MiB.
+# The total size of `directions`. A calibration must fit in a Kubernetes Secret, which holds 1 MiB.
 _MOST_NUMBERS = 2**18
 _HALF = np.dtype("<f2")
 
@@ -26,19 +26,22 @@ _Array = TypeVar("_Array", bound=Any)
 
 
 class BackEnd(Struct, frozen=True, dict=True, forbid_unknown_fields=True):
-    """Its numbers are little-endian floats of 16 bits."""
+    """The fitted parameters of the back end, packed as little-endian 16-bit floats."""
 
     centres: dict[str, bytes]
     """For each variant, the mean embedding of many speakers."""
     directions: bytes
-    """End to end. The square of each one's length is the share of it that an embedding loses."""
+    """The directions to shrink, concatenated.
+
+    A direction's squared length is the fraction of that component which an embedding loses.
+    """
 
     def __post_init__(self) -> None:
         if len({*map(len, self.centres.values())}) != 1 or not np.isfinite(self._matrix).all():
             raise ValueError("the back end is damaged")
 
     def under(self, variant: str) -> tuple[Embeddings, Embeddings]:
-        """The centre and the directions, for `score`."""
+        """Return the centre and the directions for a variant, as `score` takes them."""
         return _unpack(self.centres[variant]), self._matrix
 
     @cached_property
@@ -48,7 +51,10 @@ class BackEnd(Struct, frozen=True, dict=True, forbid_unknown_fields=True):
 
 
 def score(query: _Array, enrolment: _Array, centre: _Array, directions: _Array) -> _Array:
-    """A cosine. The arguments may be batches of tensors, so that the lab has true gradients."""
+    """Return the cosine similarity of two embeddings, after centring and WCCN.
+
+    The arguments may be batches of tensors, so that the lab has true gradients.
+    """
 
     def projected(embedding: _Array) -> Any:
         row = (embedding - centre)[..., None, :]
@@ -60,7 +66,10 @@ def score(query: _Array, enrolment: _Array, centre: _Array, directions: _Array) 
 
 
 def fit_back_end(embeddings: Mapping[str, Embeddings], speakers: Sequence[str]) -> BackEnd:
-    """For each variant, `embeddings` has shape (2 draws, utterances, dimensions)."""
+    """Fit the back end on speakers' distorted embeddings.
+
+    For each variant, `embeddings` has shape (2 draws, utterances, dimensions).
+    """
     draws = np.array(list(embeddings.values()), np.float64)
     table, names = draws.mean(axis=1), np.array(speakers)
     means = {name: table[:, names == name].mean(axis=1) for name in {*speakers}}

@@ -14,7 +14,7 @@ from dejavox.oneshot.distortions import BOTH, steps
 from dejavox.oneshot.rules import Rule, Task
 
 FORMAT: Final = "dejavox calibration 2"
-"""Format 2 adds the fields that may be None, and format 1 is read as having none of them."""
+"""The format that is written. Format 1 lacks the optional fields, which are read as None."""
 
 MOST_PASSES = 24
 _MAX_BYTES = 16 * 2**20
@@ -26,13 +26,13 @@ class Calibration(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     """The model's identity."""
     task: Task
     threshold: float | None
-    """The verifier accepts this score and above. A closed set has none."""
+    """The lowest score that the verifier accepts. None for closed-set identification."""
     rule: Rule
     held_out_trials: Annotated[int, Meta(ge=1)]
-    """Genuine trials that the verifier accepted, by speakers that the rule was not fitted on."""
+    """The number of accepted genuine trials by speakers that the rule was not fitted on."""
     held_out_flagged: Annotated[int, Meta(ge=0)]
     back_end: BackEnd | None = None
-    """Scores the variants that distort the enrolment too."""
+    """The back end that scores the variants which distort the enrolment too."""
 
     @property
     def false_flag_rate(self) -> float:
@@ -40,7 +40,7 @@ class Calibration(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
 
 def rate_at_most(events: int, trials: int) -> float:
-    """Clopper and Pearson's upper bound, at 95% confidence."""
+    """Return the Clopper-Pearson upper bound on a rate, at 95% confidence."""
     if events >= trials:
         return 1.0
     return float(scipy.special.betaincinv(events + 1, trials - events, 0.95))

@@ -41,9 +41,9 @@ _log = logging.getLogger(__name__)
 class Trial:
     samples: Samples = field(repr=False)
     speaker: str
-    """Who is claimed. Empty asks for identification."""
+    """The claimed speaker. An empty name asks for identification."""
     seed: bytes
-    """The same for a replay of the query."""
+    """The seed of the query's distortions, which is the same if the audio is sent again."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,10 @@ class OneShotChecker:
         *,
         token: str | None = None,
     ) -> None:
-        """A service that is only down is no error: queries are unchecked until it is back."""
+        """Load the calibration and the model, or connect to the scoring service.
+
+        A service that is merely down is not an error: queries go unchecked until it is back.
+        """
         self._calibration, self._secret = read_calibration(calibration), secret
         self.false_flag_rate = self._calibration.false_flag_rate
         """An upper bound on the share of genuine queries that are flagged, from held-out trials."""
@@ -107,11 +110,12 @@ class OneShotChecker:
                 gallery.enrolments(variant)
 
     def check(self, trials: Sequence[Trial]) -> list[Check]:
-        """A check for each trial, in order."""
+        """Check each trial, and return the outcomes in the same order."""
         sizes = [len(trial.samples) for trial in trials]
         return [c for part in batches(sizes, _BATCH_SAMPLES) for c in self._guarded(trials[part])]
 
     def _guarded(self, trials: Sequence[Trial]) -> list[Check]:
+        """Check one batch, reporting its trials as unchecked if the model fails or is paused."""
         identifies = self._calibration.task != "verification"
         asked = [trial for trial in trials if trial.speaker or identifies]
         checks: Iterator[Check] = iter(())
@@ -125,7 +129,7 @@ class OneShotChecker:
         ]
 
     def _check(self, trials: list[Trial]) -> list[Check]:
-        """Only the queries that the verifier accepts are distorted."""
+        """Score the trials, and distort only those that the verifier accepts."""
         matches = self._scorer.score([(trial.samples, trial.speaker) for trial in trials])
         settled = [self._settled(match) for match in matches]
         accepted = [(t, m) for t, m, c in zip(trials, matches, settled, strict=True) if m and not c]
@@ -152,6 +156,7 @@ class OneShotChecker:
         return list(map(_to_check, decisions.margins, decisions.scores))
 
     def _settled(self, match: SpeakerScore | None) -> Check | None:
+        """Return the outcome if the undistorted score alone decides it, and otherwise None."""
         threshold = self._calibration.threshold
         if match is None:
             return _NOT_ENROLLED
@@ -160,14 +165,15 @@ class OneShotChecker:
         return None
 
     def _secret_rng(self, trial: Trial) -> Generator:
-        """The source of a query's distortions and of their order.
+        """Derive the secret random generator that draws a query's distortions and their order.
 
-        The audio is in the key too, so reusing a seed does not reuse its distortions.
+        The audio is hashed in too, so reusing a seed does not reuse its distortions.
         """
         query = hashlib.sha256(trial.samples.tobytes()).digest() + trial.seed
         return np.random.default_rng(int.from_bytes(hmac.digest(self._secret, query, "sha256")))
 
     def _rest(self, error: Exception) -> None:
+        """Log a failure of the model, and pause checks for `REST_S`."""
         # Another library's message might quote the audio.
         known = isinstance(error, DejavoxError)
         reason = str(error) if known else f"The model raised {type(error).__name__}."

@@ -50,13 +50,13 @@ def distort(x: Samples, variant: str, rng: Generator) -> Samples:
 
 
 def steps(variant: str) -> list[Setting]:
-    """Raises `KeyError` for a name that is no setting."""
+    """Return the settings that make up a variant. Raises `KeyError` for an unknown name."""
     names = [] if variant == UNDISTORTED else variant.removeprefix(BOTH).split(" + ")
     return [SETTINGS[name] for name in names]
 
 
 def of_the_enrolment(variant: str) -> str:
-    """What is done to the enrolment that this variant of a query is scored against."""
+    """Return the variant to apply to the enrolment when a query has this variant."""
     return variant if variant.startswith(BOTH) else UNDISTORTED
 
 
@@ -65,7 +65,7 @@ def _quantise(x: Samples, rng: Generator, bits: int) -> Samples:
 
 
 def _flac(x: Samples, rng: Generator) -> Samples:
-    """FLAC is lossless, so an 8-bit file gives back the samples without their low bits."""
+    """Simulate 8-bit FLAC, which is lossless and so only drops the samples' low bits."""
     return as_samples(np.floor(x * 128) / 128)
 
 
@@ -101,7 +101,10 @@ def _noise(x: Samples, rng: Generator, snr_db: float) -> Samples:
 
 
 def _bury(x: Samples, rng: Generator, snr_db: float) -> Samples:
-    """White noise, that far under the speech. Pauses are left out, or silence would soften it."""
+    """Add white noise `snr_db` below the level of the speech.
+
+    Pauses are excluded from that level, or added silence would weaken the noise.
+    """
     power = np.square(x[: len(x) // _HOP * _HOP]).reshape(-1, _HOP).mean(axis=1)
     loud = power @ power / (power.sum() + 1e-30)
     is_speech = power / (power + _PAUSE * loud + 1e-30)
@@ -118,7 +121,7 @@ def _reverberate(x: Samples, rng: Generator, least_s: float, most_s: float) -> S
 
 
 def _either_way(rng: Generator, most: float) -> float:
-    """A factor between half of `most` and `most` away from one."""
+    """Draw a factor of 1 ± d, where d is uniform between `most / 2` and `most`."""
     return float(1 + rng.choice([-1, 1]) * rng.uniform(most / 2, most))
 
 
@@ -149,7 +152,7 @@ def _drop_chunks(x: Samples, rng: Generator, least: int, most: int) -> Samples:
 
 
 def _cut_chunks(x: Samples, rng: Generator, per_second: float) -> Samples:
-    """The gaps close up, and the clip starts over to keep its length."""
+    """Remove random chunks, close the gaps, and loop the clip to keep its length."""
     count = int(per_second * len(x) / RATE) + 1
     kept = _drop_chunks(np.ones_like(x), rng, count, count) > 0
     return np.resize(x[kept], len(x))
@@ -167,7 +170,7 @@ def _reverse(x: Samples, rng: Generator) -> Samples:
 
 
 def _gate(x: Samples, rng: Generator, level_db: float) -> Samples:
-    """Turns down every part of the spectrogram that is under `level_db` of its mean power."""
+    """Attenuate every spectrogram bin whose power is under `level_db`, relative to the mean."""
     spectrum = scipy.signal.stft(x, nperseg=_FRAME)[2]
     power = np.abs(spectrum) ** 2
     gains = power / (power + power.mean() * 10 ** (level_db / 10) + 1e-30)
@@ -175,7 +178,7 @@ def _gate(x: Samples, rng: Generator, level_db: float) -> Samples:
 
 
 def _waver(x: Samples, rng: Generator, most_db: float) -> Samples:
-    """A new gain ten times a second."""
+    """Apply a gain that moves to a new random value ten times a second."""
     knots = np.arange(0, len(x) + RATE // 10, RATE // 10)
     gains = 10 ** (rng.uniform(-most_db, most_db, len(knots)) / 20)
     return as_samples(x * np.interp(np.arange(len(x)), knots, gains))
@@ -186,7 +189,7 @@ def _keep_start(x: Samples, rng: Generator, share: float) -> Samples:
 
 
 def _shift(x: Samples, rng: Generator, least_s: float, most_s: float) -> Samples:
-    """What leaves one end comes in at the other."""
+    """Shift the clip circularly, by a random amount in either direction."""
     return np.roll(x, int(rng.choice([-1, 1]) * rng.uniform(least_s, most_s) * RATE))
 
 
@@ -211,7 +214,7 @@ def _mel_pair(bands: int) -> tuple[NDArray[Any], NDArray[Any]]:
 
 
 def _lpc(x: Samples, rng: Generator, order: int) -> Samples:
-    """Each frame's all-pole envelope, excited by noise."""
+    """Resynthesise the clip by exciting each frame's all-pole (LPC) envelope with noise."""
     window = np.sqrt(np.hanning(_FRAME + 1)[:-1])
     frames = sliding_window_view(np.pad(x, (_HOP, _FRAME)), _FRAME)[::_HOP] * window
     lags = scipy.fft.irfft(np.abs(scipy.fft.rfft(frames, 2 * _FRAME)) ** 2)[:, : order + 1]
@@ -255,7 +258,7 @@ SETTINGS = {
     "shift": _setting("TimeShift", _shift, 0.05, 0.6),
     "Griffin-Lim 40 bands": _setting("GriffinLim", _griffin_lim, 40),
     "LPC order 20": _setting("LPC", _lpc, 20),
-    # Not in the paper. A voice outlives these, and a perturbation tuned to one take does not.
+    # Not in the paper. A voice survives these, and a perturbation tuned to one recording does not.
     "shuffle 300 ms": _setting("Reorder", _shuffle, 0.3),
     "shuffle 100 ms": _setting("Reorder", _shuffle, 0.1),
     "reverse": _setting("Reorder", _reverse),

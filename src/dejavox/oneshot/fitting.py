@@ -20,7 +20,7 @@ from dejavox.oneshot.rules import (
 )
 from dejavox.oneshot.stopping import FIRST_LOOK, estimates, replay_often
 
-# A distortion with no chance in it follows a shift, or an attacker could fit to it exactly.
+# A deterministic distortion follows a random shift, or an attacker could fit to it exactly.
 _FIXED = (
     *("quantise 7 bits", "quantise 8 bits", "8-bit FLAC", "MP3", "resample 8 kHz", "clip 30%"),
     *("band 100-4000 Hz", "smooth 5 samples", "first 50%", "first 80%", "reverse", "gate"),
@@ -32,7 +32,7 @@ POOL = (
     *(f"shift + {name}" for name in ("cut chunks", "faster tempo", "noise 10 dB")),
     *(f"shuffle 300 ms + {name}" for name in ("gate", "waver", "reverse")),
 )
-"""The variants to choose from where the enrolments are out of reach, as at a scoring service."""
+"""The candidate variants when the enrolments cannot be distorted, as at a scoring service."""
 
 HARSH_POOL = tuple(
     f"{BOTH}{moved} + {buried}"
@@ -49,7 +49,7 @@ through them survives them with a far quieter perturbation.
 _MOST_OF_A_KIND = 3
 _SURVIVORS = 0.95
 FOLDS = 5
-# Of the false flags that a rule may raise. The other tests get the rest. They often flag the same
+# The floor's share of the false-flag budget. The other tests get the rest. They often flag the same
 # trials as the floor does, which leaves room for new speakers who do worse than the seen ones.
 _FLOOR_SHARE = 1 / 3
 # From the most cautious early stop down to 95% confidence, which no budget of passes may go under.
@@ -58,14 +58,17 @@ _STANDARD_ERRORS = np.linspace(4, 1.65, 48).round(2).tolist()
 _REPLAYS = 5_000
 
 Choice = Callable[[Scores], list[int]]
-"""From genuine scores to some columns, the undistorted one first.
+"""A function that selects variants: from genuine scores to column indices, starting with 0.
 
-After the undistorted one, scores have a column for each variant of a pool.
+Column 0 of the scores is undistorted, and there is one more column for each variant of a pool.
 """
 
 
 def against(adversarial: Scores, pool: Sequence[str], passes: int) -> Choice:
-    """Adds, one at a time, the variant that best parts the mean distorted scores of the two."""
+    """Make a `Choice` that separates genuine trials from these adversarial examples.
+
+    It greedily adds the variant that best separates the two groups' mean distorted scores.
+    """
 
     def choose(genuine: Scores) -> list[int]:
         def overlap(columns: list[int]) -> float:
@@ -78,7 +81,7 @@ def against(adversarial: Scores, pool: Sequence[str], passes: int) -> Choice:
 
 
 def without_examples(threshold: float, passes: int) -> Choice:
-    """Takes the harshest variants that genuine speakers are still recognised through."""
+    """Make a `Choice` of the harshest variants under which genuine speakers are still accepted."""
 
     def choose(genuine: Scores) -> list[int]:
         lost = np.maximum(_SURVIVORS - (genuine >= threshold).mean(axis=0), 0)
@@ -94,7 +97,10 @@ def fit_linear(
     speakers: Sequence[str],
     false_flags: float,
 ) -> Linear:
-    """The limits come from speakers left out in turn, since a rule flatters those it has seen."""
+    """Fit a linear rule that flags about `false_flags` of genuine trials.
+
+    Its limits are cross-validated by speaker, because a rule does better on speakers it has seen.
+    """
     unseen = np.empty(len(genuine))
     for seen, left_out in GroupKFold(min(FOLDS, len({*speakers}))).split(genuine, None, speakers):
         own = genuine[:, choose(genuine[seen])]
@@ -115,9 +121,9 @@ def fit_linear(
 
 
 def with_early_stop(rule: Linear, genuine: Scores, mean_passes: float) -> Linear:
-    """Adds the most cautious early stop at which `genuine` takes `mean_passes` on average.
+    """Add the most cautious early stop at which `genuine` takes `mean_passes` on average.
 
-    `genuine` has the rule's own columns. If the whole rule is within the budget, it is kept whole.
+    `genuine` has the rule's own columns. A rule that is already within the budget is unchanged.
     """
     if len(rule.variants) <= FIRST_LOOK or 1 + len(rule.variants) <= mean_passes:
         return rule
@@ -132,7 +138,7 @@ def with_early_stop(rule: Linear, genuine: Scores, mean_passes: float) -> Linear
 
 
 def fit_published(genuine: Scores, threshold: float | None) -> OneClass:
-    """`genuine` has the columns of `PUBLISHED_VARIANTS`."""
+    """Fit the paper's one-class SVM. `genuine` has the columns of `PUBLISHED_VARIANTS`."""
     features = published_features(genuine, threshold)
     gamma = float(1 / (features.shape[1] * features.var() + 1e-12))
     svm = OneClassSVM(nu=0.03, gamma=gamma).fit(features)
@@ -142,7 +148,7 @@ def fit_published(genuine: Scores, threshold: float | None) -> OneClass:
 
 
 def lowest(values: Scores, share: float) -> float:
-    """The limit that `share` of new values are expected to fall under."""
+    """Return the quantile that a fraction `share` of new values is expected to fall under."""
     return float(np.quantile(values, share, method="weibull"))
 
 
@@ -160,7 +166,7 @@ def _choose(
 
 
 def _two_tests(genuine: Scores) -> Scores:
-    """A column of weights for each of two tests.
+    """Return the weights of the rule's two tests, with one column for each test.
 
     The first is the mean distorted score. The second is how far that lies from what a genuine trial
     with the same undistorted score would have, which exposes an example that was pushed high. An

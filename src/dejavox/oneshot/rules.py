@@ -1,4 +1,4 @@
-"""From a query's scores, undistorted and distorted, to a flag."""
+"""The rules that decide from a query's undistorted and distorted scores whether to flag it."""
 
 from typing import Annotated, Literal
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 Task = Literal["verification", "closed-set", "open-set"]
 Scores = NDArray[np.float64]
-"""Where a rule reads them, of shape (queries, 1 + variants), with the undistorted score first."""
+"""An array of scores. A rule takes shape (queries, 1 + variants), undistorted score first."""
 
 PUBLISHED_VARIANTS = (
     "quantise 7 bits",
@@ -23,17 +23,20 @@ PUBLISHED_VARIANTS = (
 
 
 def ds(scores: Scores) -> Scores:
-    """Distortion sensitivity: how far each variant moves the score."""
+    """Compute distortion sensitivity (DS): how far each variant moves the score."""
     return np.abs(scores[:, 1:] - scores[:, :1])
 
 
 def dds(genuine: Scores, adversarial: Scores) -> Scores:
-    """For each variant, how much more sensitive examples are than genuine trials, on average."""
+    """Compute each variant's DDS: the mean DS of examples minus that of genuine trials."""
     return np.asarray(ds(adversarial).mean(axis=0) - ds(genuine).mean(axis=0))
 
 
 def published_features(scores: Scores, threshold: float | None) -> Scores:
-    """The paper's 14. As in its authors' code, crossing the threshold adds 1 to a difference."""
+    """Compute the paper's 14 features for each query.
+
+    As in its authors' code, crossing the threshold adds 1 to a difference.
+    """
     moved = ds(scores)
     if threshold is not None:
         moved += (scores[:, 1:] >= threshold) != (scores[:, :1] >= threshold)
@@ -43,46 +46,55 @@ def published_features(scores: Scores, threshold: float | None) -> Scores:
 
 
 class EarlyStop(Struct, frozen=True, forbid_unknown_fields=True):
-    """What `stopping.py` needs to pass a query on some of its variants."""
+    """The parameters that let `stopping.py` pass a query after only some of its variants."""
 
     drops: tuple[float, ...]
     """How far each variant lowers a genuine score, on average."""
     spread: Annotated[float, Meta(ge=0)]
     """The standard deviation among the variants' estimates of one genuine query's margin."""
     standard_errors: Annotated[float, Meta(gt=0)]
-    """The estimated margin must be this many above zero."""
+    """How many standard errors above zero the estimated margin must be for a query to pass."""
 
 
 class Linear(Struct, frozen=True, tag="linear", forbid_unknown_fields=True):
-    """Flags a query whose weighted sum of scores is under `least`, or its own under `floor`."""
+    """A rule that flags a query on a weighted sum of its scores.
+
+    A query is flagged if that sum is under `least`, or if it misses either floor.
+    """
 
     variants: tuple[str, ...]
     weights: tuple[float, ...]
     least: float
     floor: float
-    """Some examples are stable under distortion, such as a loud overlay, but barely accepted."""
+    """The lowest undistorted score that passes.
+
+    Some examples, such as a loud overlay, are stable under distortion but barely accepted.
+    """
     early_stop: EarlyStop | None = None
-    """Without it, as in format 1, every query is scored under every variant."""
+    """When to stop early. With None, as in format 1, every query is scored under every variant."""
     distorted_floor: float | None = None
-    """For the sum without the undistorted score, so that keeping that one low gains nothing."""
+    """The lowest weighted sum of the distorted scores alone that passes.
+
+    With it, an attacker gains nothing by keeping the undistorted score low.
+    """
 
     def __post_init__(self) -> None:
         if self.early_stop and len(self.early_stop.drops) != len(self.variants):
             raise ValueError("`drops` needs a number for each variant")
 
     def limit(self, plain: Scores) -> Scores:
-        """What the weighted sum of the distorted scores must reach, for each undistorted one."""
+        """Return the weighted sum of distorted scores required for each undistorted score."""
         floor = -np.inf if self.distorted_floor is None else self.distorted_floor
         return np.maximum(self.least - self.weights[0] * plain, floor)
 
     def margin(self, scores: Scores) -> Scores:
-        """Negative for a query to flag."""
+        """Return each query's margin, which is negative if the query should be flagged."""
         plain, distorted = scores[:, 0], scores[:, 1:] @ np.array(self.weights[1:])
         return np.asarray(np.minimum(distorted - self.limit(plain), plain - self.floor))
 
 
 class OneClass(Struct, frozen=True, tag="one-class SVM", forbid_unknown_fields=True):
-    """The published detector, as its support vectors."""
+    """The published detector: a one-class SVM, stored as its support vectors."""
 
     variants: tuple[str, ...]
     threshold: float | None

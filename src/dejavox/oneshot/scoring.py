@@ -1,4 +1,4 @@
-"""Scores of audio against enrolled speakers, wherever the enrolments are kept."""
+"""Scores audio against enrolled speakers, wherever the enrolments are kept."""
 
 import zlib
 from collections import defaultdict
@@ -33,9 +33,10 @@ class Scorer(Protocol):
     def score(
         self, claims: Sequence[tuple[Samples, str]], variants: Sequence[str] = ()
     ) -> list[SpeakerScore | None]:
-        """None for a speaker who is not enrolled. An empty name asks for the best match.
+        """Score each clip against its claimed speaker. A speaker who is not enrolled gives None.
 
-        `variants` says what has been done to each claim's audio, if anything.
+        An empty name asks for the best match. `variants` names the distortion that has been applied
+        to each clip, if any.
         """
 
 
@@ -48,7 +49,11 @@ class Gallery:
         enrol: Callable[[Embed], Enrolments],
         back_end_for: Callable[[str], BackEnd | None] = lambda name: None,
     ) -> None:
-        """The back end goes by the enrolled name, so that the lab can leave a speaker out of it."""
+        """Enrol the speakers.
+
+        The back end is looked up by enrolled name, so that the lab can use one that was fitted
+        without that speaker.
+        """
         self.model, self.identity, self._enrol = model, model.identity, enrol
         self._back_end_for = back_end_for
         self._enrolments = {UNDISTORTED: enrol(model.embed)}
@@ -56,7 +61,10 @@ class Gallery:
         self._matrix = np.stack(list(self.enrolments().values()))
 
     def enrolments(self, variant: str = UNDISTORTED) -> Enrolments:
-        """What that variant of a query is scored against. The first call for each may be slow."""
+        """Return the enrolments that this variant of a query is scored against.
+
+        They are cached, so only the first call for each variant may be slow.
+        """
         variant = of_the_enrolment(variant)
 
         def embed(clips: Sequence[Samples]) -> Embeddings:
@@ -69,14 +77,14 @@ class Gallery:
         return self._enrolments[variant]
 
     def scoring(self, name: str, variant: str) -> tuple[Embeddings, Embeddings, Embeddings] | None:
-        """What `back_end.score` needs beside the query. None where the score is a dot product."""
+        """Return the arguments of `back_end.score` after the query, or None for a dot product."""
         fitted = self._back_end_for(name) if variant.startswith(BOTH) else None
         return (self.enrolments(variant)[name], *fitted.under(variant)) if fitted else None
 
     def score(
         self, claims: Sequence[tuple[Samples, str]], variants: Sequence[str] = ()
     ) -> list[SpeakerScore | None]:
-        """An array that is scored against several speakers is embedded once."""
+        """Score claims as `Scorer.score` does. An array in several claims is embedded once."""
         clips = {id(x): x for x, name in claims if not name or name in self.enrolments()}
         rows = dict(zip(clips, self.model.embed(list(clips.values())), strict=True))
         matches: list[SpeakerScore | None] = []
@@ -95,7 +103,7 @@ class Gallery:
 
 
 def read_enrolments(folder: Path, embed: Embed) -> dict[str, Embeddings]:
-    """Each folder in `folder` is named for a speaker, and holds their audio."""
+    """Enrol speakers from `folder`, which has a subfolder of audio named for each speaker."""
     if not folder.is_dir():
         raise DejavoxError(f"{folder} is not a folder. Enrolments are a folder for each speaker.")
     files: dict[str, list[Path]] = defaultdict(list)
@@ -124,7 +132,10 @@ def require_same(calibrated: str, present: str) -> None:
 
 
 def batches(sizes: Sequence[int], most: int) -> Iterator[slice]:
-    """Runs whose sizes add up to `most` or less, or that are one item. There is always one."""
+    """Split items into consecutive slices whose sizes add up to at most `most`.
+
+    A larger item gets a slice to itself. There is always at least one slice.
+    """
     start = total = 0
     for end, size in enumerate(sizes):
         if total and total + size > most:

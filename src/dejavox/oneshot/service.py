@@ -15,7 +15,7 @@ from dejavox.errors import DejavoxError
 from dejavox.oneshot.scoring import SpeakerScore, batches, require_same
 
 TIMEOUT_S = 5.0
-"""For one request, from connecting to the last byte."""
+"""The time limit of one request, from connecting to the last byte."""
 RETRY_PAUSES_S = (0.2, 0.8)
 
 # One request holds this much audio, which is 1.3 MB, unless a single clip is longer.
@@ -25,7 +25,7 @@ _WORTH_RETRYING = {408, 429, 500, 502, 503, 504}
 
 
 class Unavailable(DejavoxError):
-    """The service is slow, down or overloaded, which may pass."""
+    """The service is slow, down or overloaded, which may be temporary."""
 
 
 class _Answer(msgspec.Struct):
@@ -35,7 +35,11 @@ class _Answer(msgspec.Struct):
 
 class Service:
     def __init__(self, url: str, token: str | None = None, identity: str = "") -> None:
-        """Every answer must come from the model `identity`, or else from the first that answers."""
+        """Validate the URL and the token.
+
+        Every response must come from the model `identity`. If that is empty, the first response
+        sets it.
+        """
         try:
             self._url = yarl.URL(url)
         except ValueError:
@@ -53,7 +57,7 @@ class Service:
     def score(
         self, claims: Sequence[tuple[Samples, str]], variants: Sequence[str] = ()
     ) -> list[SpeakerScore | None]:
-        """With no claims, this only learns or checks `identity`."""
+        """Score claims at the service. With no claims, only learn or check `identity`."""
         # In a thread of its own, because the caller's may already be running an event loop.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(asyncio.run, self._score(claims)).result()

@@ -20,20 +20,20 @@ from numpy.typing import NDArray
 from dejavox.oneshot.rules import EarlyStop, Linear, Rule, Scores
 
 FIRST_LOOK = 2
-"""No query passes on fewer variants, since a single term cannot show that the terms disagree."""
+"""The fewest variants on which a query can pass: one term cannot show that the terms disagree."""
 
 Indices = NDArray[np.intp]
 Fetch = Callable[[Indices, Indices], Scores]
-"""From some queries' numbers, and a row of variants' numbers for each, to their scores."""
+"""A function that returns scores, given query indices and a row of variant indices for each."""
 
 
 class Decisions(NamedTuple):
     margins: Scores
-    """Negative for a query to flag, and not finite for one that lacks a score."""
+    """Each query's margin: negative if it is flagged, and not finite if it lacks a score."""
     passes: Indices
     """The model passes that each query took, the undistorted one included."""
     scores: Scores
-    """Shape (queries, 1 + variants), with NaN for each variant that was not needed."""
+    """The scores, of shape (queries, 1 + variants), with NaN for variants that were not needed."""
 
     @property
     def flagged(self) -> NDArray[np.bool_]:
@@ -41,7 +41,10 @@ class Decisions(NamedTuple):
 
 
 def draw_order(rule: Rule, rng: Generator) -> Indices:
-    """A rule that never stops early takes nothing from `rng`, so its distortions stay the same."""
+    """Draw the order in which to try a query's variants.
+
+    A rule that never stops early takes nothing from `rng`, so its distortions stay the same.
+    """
     count = len(rule.variants)
     return rng.permutation(count) if stops_early(rule) else np.arange(count)
 
@@ -51,9 +54,10 @@ def stops_early(rule: Rule) -> bool:
 
 
 def decide(rule: Rule, plain: Scores, orders: Indices, fetch: Fetch) -> Decisions:
-    """`plain` has each query's undistorted score, and `orders` its row from `draw_order`.
+    """Apply the rule to queries, fetching distorted scores only until each outcome is certain.
 
-    Each call to `fetch` covers every query that is still in doubt, so the model works in batches.
+    `plain` has each query's undistorted score, and `orders` its row from `draw_order`. Each call to
+    `fetch` covers every query that is still in doubt, so the model works in batches.
     """
     count = len(rule.variants)
     scores = np.c_[plain, np.full((len(plain), count), np.nan)]
@@ -82,23 +86,24 @@ def decide(rule: Rule, plain: Scores, orders: Indices, fetch: Fetch) -> Decision
 
 
 def replay(rule: Rule, scores: Scores, orders: Indices) -> Decisions:
-    """What `decide` makes of queries whose scores are all known already."""
+    """Run `decide` on queries whose scores are all known already."""
     return decide(
         rule, scores[:, 0], orders, lambda rows, variants: scores[rows[:, None], 1 + variants]
     )
 
 
 def replay_often(rule: Rule, scores: Scores, times: int, rng: Generator) -> Decisions:
-    """Replays each query in `times` orders, to average out the luck of any one."""
+    """Replay each query in `times` random orders, to average out the effect of the order."""
     repeated = np.repeat(scores, times, axis=0)
     in_turn = np.tile(np.arange(len(rule.variants)), (len(repeated), 1))
     return replay(rule, repeated, rng.permuted(in_turn, axis=1))
 
 
 def estimates(rule: Linear, drops: tuple[float, ...], scores: Scores) -> Scores:
-    """For each variant, the margin if every other term were as far from its usual value as this.
+    """Estimate each query's margin from each single variant. Shape (queries, variants).
 
-    A row's mean is exactly the distorted sum less its limit. Shape (queries, variants).
+    An estimate assumes that every other term is as far from its usual value as this one is. A row's
+    mean is exactly the distorted sum minus its limit.
     """
     weights, usual = np.array(rule.weights[1:]), scores[:, :1] - np.array(drops)
     usual_margin = usual @ weights - rule.limit(scores[:, 0])

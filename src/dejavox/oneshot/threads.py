@@ -20,7 +20,7 @@ _VARIABLES = (
 
 
 def thread_limit(variable: str = "OMP_NUM_THREADS") -> int | None:
-    """The limit that the environment sets, for a library that does not look there by itself."""
+    """Read the thread limit from the environment, for a library that does not do so itself."""
     # OpenMP takes a list, with a number for each level of nesting.
     outermost = os.environ.get(variable, "").partition(",")[0].strip()
     return int(outermost) or None if outermost.isdecimal() else None
@@ -28,7 +28,7 @@ def thread_limit(variable: str = "OMP_NUM_THREADS") -> int | None:
 
 @contextmanager
 def child_threads(most: int) -> Iterator[None]:
-    """Limits the processes that are started inside it. A user's own lower limit is kept."""
+    """Limit the threads of processes started in this context. A user's lower limit is kept."""
     before = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     # PyTorch prefers MKL's variable to OpenMP's, so a limit on OpenMP has to bound them all.
     most = min(most, thread_limit() or most)

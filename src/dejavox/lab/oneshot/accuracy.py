@@ -1,4 +1,4 @@
-"""FraudWhistler's measures, for one detector on held-out trials."""
+"""Computes FraudWhistler's accuracy measures for one detector on held-out trials."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from dejavox.oneshot.rules import Rule, Scores, Task
 class Defence:
     variants: Sequence[str]
     flags: Callable[[Scores], NDArray[np.bool_]]
-    """From a `Scoreboard`'s scores."""
+    """A function that says which claims are flagged, given a `Scoreboard`'s scores."""
 
 
 Detector = Rule | Defence
@@ -30,7 +30,10 @@ def share(hits: int, total: int) -> dict[str, Any]:
 def accuracy(
     study: Study, task: Task, detector: Detector, genuine: list[Claim], examples: list[Example]
 ) -> dict[str, Any]:
-    """ACC_ae gives weak and strong examples equal weight, and counts only those that fool."""
+    """Measure one detector on genuine trials and adversarial examples.
+
+    ACC_ae gives weak and strong examples equal weight, and counts only those that fool the model.
+    """
     examples = [e for e in examples if e.weak_for in (task, None)]
     accepted = study.accepted(task, genuine + [e.claim for e in examples])
     flags, passes = _judge(study, detector, accepted)
@@ -71,7 +74,7 @@ def accuracy(
 def _judge(
     study: Study, detector: Detector, claims: list[Claim]
 ) -> tuple[NDArray[np.bool_], NDArray[np.intp]]:
-    """Whether each claim is flagged, and the model passes that it takes."""
+    """Return whether each claim is flagged, and how many model passes each takes."""
     every_pass = np.full(len(claims), 1 + len(detector.variants))
     if not claims:
         return np.zeros(0, bool), every_pass

@@ -1,4 +1,4 @@
-"""An attacker who has the model and a rule, and lacks only the deployment's secret."""
+"""The adaptive attack, which knows the model and the rule but not the deployment's secret."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,9 @@ _SAFETY = 0.02
 
 
 def adaptive(rule: Linear, threshold: float, snr_db: float, count: int) -> Search:
-    """`count` steps up the rule's own margin, through fresh draws, keeping the score accepted.
+    """Make an attack that takes `count` gradient steps to raise the rule's own margin.
+
+    Each step draws fresh distortions, and keeps the undistorted score high enough to be accepted.
 
     The perturbation may put its energy anywhere, which is stronger than a limit on each sample.
     """
@@ -60,7 +62,10 @@ def adaptive(rule: Linear, threshold: float, snr_db: float, count: int) -> Searc
 
 
 def through(setting: Setting, batch: Tensor, seed: int) -> Tensor:
-    """One draw for the batch. Gradients follow samples that move, and else pass by."""
+    """Apply one draw of a distortion to a whole batch, differentiably.
+
+    Gradients follow samples that move, and pass straight through any other distortion.
+    """
 
     def apply(x: Samples) -> Samples:
         return setting.apply(x, np.random.default_rng(seed))

@@ -2,7 +2,8 @@
 
 Each is a search that raises the claimed speaker's score. It starts at the published budget and
 widens it until the goal is met, since a budget that suits one model fools another not at all.
-`Chase` watches the search, and keeps the audio at the moment it clears each of several bars.
+`Chase` watches the search, and keeps the audio at the moment it clears each of several *bars*,
+which are target scores.
 """
 
 import functools
@@ -20,10 +21,10 @@ from dejavox.oneshot.distortions import UNDISTORTED
 from dejavox.oneshot.models import Differentiable
 
 Bars = Callable[[Tensor, Tensor], Tensor]
-"""From some rows' numbers and embeddings, to the scores they must reach: shape (rows, bars)."""
+"""A function from row indices and embeddings to their target scores, of shape (rows, bars)."""
 
 ScoresUnder = Callable[[str, Tensor, Tensor], Tensor]
-"""From a variant, and some rows' numbers and embeddings under it, to their scores."""
+"""A function from a variant, row indices and embeddings under that variant to their scores."""
 
 _EPSILONS = (0.001, 0.002, 0.004, 0.008, 0.016)
 _STEPS_EACH = 12
@@ -32,20 +33,23 @@ _UNIVERSAL_EPSILONS = (0.01, 0.02, 0.04)
 
 
 class Chase:
-    """A batch of clips of one length, on their way to being taken for other speakers."""
+    """The state of an attack on a batch of equal-length clips, each aimed at another speaker."""
 
     def __init__(
         self, model: Differentiable, x: Tensor, scores_under: ScoresUnder, bars: Bars
     ) -> None:
         self.model, self.x, self.scores_under, self._bars = model, x, scores_under, bars
         self.rows = torch.arange(len(x), device=x.device)
-        """Those with a bar still to clear. The others cost nothing."""
+        """The indices of the clips with a bar still to clear. The others cost no model passes."""
         self.kept: dict[tuple[int, int], Tensor] = {}
-        """By row and bar."""
+        """The audio that first cleared each bar, by (row, bar)."""
         self.latest = x.clone()
 
     def scores(self, delta: Tensor) -> Tensor:
-        """Of `rows` with this perturbation, with gradients."""
+        """Score the clips in `rows` with this perturbation, with gradients.
+
+        Audio that clears a new bar is kept, and a clip that clears every bar leaves `rows`.
+        """
         rows = self.rows
         audio = as_sent(self.x[rows] + delta[rows])
         scores, cleared = self._judge(rows, audio)
@@ -65,7 +69,7 @@ class Chase:
 
     @torch.no_grad()
     def _just_past(self, rows: Tensor, bars: Tensor, past: Tensor) -> Tensor:
-        """Takes back as much of the last step as the bar allows."""
+        """Bisect the last step, to find audio that only just clears each bar."""
         short = self.latest[rows]
         for _ in range(_BISECTIONS):
             middle = as_sent((short + past) / 2)
@@ -75,11 +79,11 @@ class Chase:
 
 
 Search = Callable[[Chase, Sequence[list[Samples]], Generator], None]
-"""Its second argument is each impostor's other utterances."""
+"""An attack. It takes a `Chase`, each impostor's other utterances, and a random generator."""
 
 
 def as_sent(audio: Tensor) -> Tensor:
-    """Rounded to 16 bits, with gradients passed straight through."""
+    """Round audio to 16 bits, passing gradients straight through."""
     return ((audio * 32768).round().clamp(-32768, 32767) / 32768).detach() + (
         audio - audio.detach()
     )
@@ -108,18 +112,18 @@ def pgd(chase: Chase, more_speech: Sequence[list[Samples]], rng: Generator) -> N
 
 
 def cw(chase: Chase, more_speech: Sequence[list[Samples]], rng: Generator) -> None:
-    """Carlini and Wagner's: the score, traded against the perturbation's energy."""
+    """Run Carlini and Wagner's attack, which trades the score against the perturbation's energy."""
     _trade(chase, lambda delta, rows: delta.square().sum(dim=1))
 
 
 def fm(chase: Chase, more_speech: Sequence[list[Samples]], rng: Generator) -> None:
-    """Frequency masking: the score, traded against what the speech does not mask."""
+    """Run the frequency-masking attack, which trades the score against unmasked energy."""
     limit = masking.threshold(chase.x)
     _trade(chase, lambda delta, rows: masking.audible(delta, limit[rows]))
 
 
 def _trade(chase: Chase, cost: Callable[[Tensor, Tensor], Tensor]) -> None:
-    """Adam, with the cost's weight falling a hundredfold over the run."""
+    """Maximise score minus weighted cost with Adam. The weight falls a hundredfold over the run."""
     delta = torch.zeros_like(chase.x, requires_grad=True)
     adam = torch.optim.Adam([delta], lr=3e-4)
 
@@ -133,7 +137,10 @@ def _trade(chase: Chase, cost: Callable[[Tensor, Tensor], Tensor]) -> None:
 
 
 def univ(chase: Chase, more_speech: Sequence[list[Samples]], rng: Generator) -> None:
-    """One second, tiled. It is made on the impostor's other utterances, and never on this one."""
+    """Run the universal attack, which tiles a one-second perturbation over the clip.
+
+    The perturbation is optimised on the impostor's other utterances, and never on this one.
+    """
     length = chase.x.shape[1]
 
     def tiled(second: Tensor) -> Tensor:

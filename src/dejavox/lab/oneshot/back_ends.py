@@ -21,7 +21,7 @@ class BackEnds:
 
     @property
     def whole(self) -> BackEnd:
-        """Fitted on every seen speaker. This is the one to deploy."""
+        """The back end fitted on every seen speaker, which is the one to deploy."""
         return self._without(None)
 
     def for_enrolment(self, name: str) -> BackEnd:

@@ -1,4 +1,4 @@
-"""What FraudWhistler and LSH-GPD are compared with: Voting, WaveGuard and Temporal Dependency."""
+"""The baselines for FraudWhistler and LSH-GPD: Voting, WaveGuard and Temporal Dependency."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -25,7 +25,10 @@ _TEMPORAL = ("first 50%", "first 80%")
 
 
 def baselines(study: Study, task: Task) -> dict[str, Defence]:
-    """Those with a threshold get the same speakers and share of false flags as the fitted rule."""
+    """Build the baseline detectors for a task.
+
+    Those with a threshold are tuned on the same speakers and false-flag rate as the fitted rule.
+    """
     false_flags = study.plan.false_flags
 
     def moves_too_far(variants: Sequence[str]) -> Defence:
@@ -49,7 +52,7 @@ def probing_rows(
     threshold: float,
     seed: int,
 ) -> list[dict[str, Any]]:
-    """LSH-GPD's table for Voting and WaveGuard's filter, over traces aimed at `enrolments`.
+    """Compute LSH-GPD's table rows for Voting and WaveGuard, on traces aimed at `enrolments`.
 
     WaveGuard's limit is set on every other genuine query, and both are measured on the rest.
     """
@@ -94,14 +97,14 @@ def probing_rows(
 
 
 def _outvoted(recogniser: Recogniser, scores: Scores) -> NDArray[np.bool_]:
-    """Whether the mean of the neighbours' scores leads to another decision than the query's."""
+    """Return whether the neighbours' mean score gives a different decision from the query's."""
     return np.asarray(
         recogniser.accepts(scores[:, 0]) != recogniser.accepts(scores[:, 1:].mean(axis=1))
     )
 
 
 def _shelves(x: Samples) -> Samples:
-    """WaveGuard's filter, around the clip's median spectral centroid."""
+    """Apply WaveGuard's shelving filter around the clip's median spectral centroid."""
     centroid = np.median(librosa.feature.spectral_centroid(y=x, sr=RATE, n_fft=512))
     hz = np.fft.rfftfreq(len(x), 1 / RATE)
     gains_db = -30 * (hz < 0.1 * centroid) - 12 * (hz > 1.5 * centroid)

@@ -18,7 +18,7 @@ from dejavox.oneshot.rules import Rule, Task, dds, ds
 class Calibrated:
     calibration: Calibration
     held_out: dict[str, Any]
-    """As `accuracy` gives it."""
+    """The rule's results on held-out speakers, as returned by `accuracy`."""
     ranking: list[dict[str, Any]]
     page: str
 
@@ -56,7 +56,7 @@ def calibrate(study: Study, task: Task, *, published: bool) -> Calibrated:
 
 
 def _ranking(study: Study, task: Task, rule: Rule) -> list[dict[str, Any]]:
-    """By DDS. With no examples there is none, and the gentlest come first."""
+    """Rank the candidate variants by DDS or, with no examples, by DS with the gentlest first."""
     variants = list(dict.fromkeys([*rule.variants, *study.pool]))
     genuine, examples = study.genuine_scores(task, variants), study.example_scores(task, variants)
     separations = [None] * len(variants) if examples is None else dds(genuine, examples).tolist()

@@ -19,9 +19,10 @@ def whole(rule: Linear) -> Linear:
 
 
 def price(study: Study, rule: Linear, claims: list[Claim], draws: int = 1) -> dict[str, Any] | None:
-    """The shares of `claims` that are accepted and not flagged, with and without the early stop.
+    """Measure the shares of `claims` that pass, with and without the early stop.
 
-    Each claim is distorted `draws` times over. The result is None if the verifier accepts none.
+    A claim passes if it is accepted and not flagged. Each is distorted `draws` times. The result is
+    None if the verifier accepts none.
     """
     accepted = study.accepted("verification", claims)
     if not accepted:

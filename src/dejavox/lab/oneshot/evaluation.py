@@ -48,7 +48,10 @@ def measure(
     cache: Path,
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
-    """Plain data, for `pages/oneshot.html`. A model without gradients gets genuine trials only."""
+    """Run the one-shot evaluation, and return plain data for `pages/oneshot.html`.
+
+    A model without gradients is measured on genuine trials only.
+    """
     if is_service(model):
         raise DejavoxError("The lab attacks only a model in its own process, never a service.")
     size = QUICK if quick else FULL
@@ -135,7 +138,7 @@ def _attacks(study: Study, examples: list[Example]) -> list[dict[str, Any]]:
 
 
 def _adaptive(study: Study, defences: dict[str, Detector], size: Plan) -> list[dict[str, Any]]:
-    """Each row's attacker aims at one rule, and every detector is shown its examples."""
+    """Run the adaptive attacks. Each targets one rule, and is then tried on every detector."""
     if not study.attacker:
         return []
     from dejavox.lab.oneshot.adaptive import adaptive

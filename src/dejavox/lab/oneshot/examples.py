@@ -1,4 +1,4 @@
-"""Adversarial examples: one search gives a weak example for each task, and one strong example."""
+"""Makes adversarial examples. One search gives a weak example per task, and one strong example."""
 
 import hashlib
 import tempfile
@@ -30,13 +30,16 @@ class GradientAttacker:
     gallery: Gallery
     recognisers: Sequence[Recogniser]
     genuine_scores: Scores
-    """A strong example is pushed to a score from the middle half of these."""
+    """Scores of genuine trials. A strong example is pushed into their interquartile range."""
     cache: Path
 
     def make(
         self, name: str, attempts: list[Attempt], seed: int, search: attacks.Search | None = None
     ) -> list[Example]:
-        """`name` is in `ATTACKS`, or else tells this `search` from every other."""
+        """Attack each attempt, and return the weak and strong examples.
+
+        `name` is a key of `ATTACKS` or, if `search` is given, a unique name for it in the cache.
+        """
         alike: dict[int, list[Attempt]] = {}
         for attempt in attempts:
             alike.setdefault(len(attempt.claim.samples), []).append(attempt)
@@ -100,7 +103,7 @@ class GradientAttacker:
     def _cached(
         self, key: bytes, run: Callable[[], dict[str, NDArray[np.generic]]]
     ) -> dict[str, NDArray[np.generic]]:
-        """A change to the attacks' code makes new examples too."""
+        """Return the result of `run`, cached on disk under `key` and the attacks' source code."""
         code = [Path(__file__).with_name(f"{name}.py").read_bytes() for name in _CODE]
         file = (
             self.cache / f"one-shot-{hashlib.sha256(b''.join([key, *code])).hexdigest()[:32]}.npz"

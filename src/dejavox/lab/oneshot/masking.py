@@ -12,7 +12,10 @@ _LOUDEST_DB = 96
 
 
 def threshold(x: Tensor) -> Tensor:
-    """Power of shape (clips, bins, frames). Every bin masks its neighbours, on the Bark scale."""
+    """Compute the masking threshold, as power of shape (clips, bins, frames).
+
+    Every bin masks its neighbours, on the Bark scale.
+    """
     khz = np.maximum(np.fft.rfftfreq(_FRAME, 1 / RATE), 20) / 1000
     bark = 13 * np.arctan(0.76 * khz) + 3.5 * np.arctan((khz / 7.5) ** 2)
     above = bark[:, None] - bark
@@ -27,12 +30,12 @@ def threshold(x: Tensor) -> Tensor:
 
 
 def audible(delta: Tensor, limit: Tensor) -> Tensor:
-    """For each clip, the energy above the threshold, on the scale of a sum of squared samples."""
+    """Return each clip's energy above the threshold, on the scale of a sum of squared samples."""
     return (_power(delta) - limit).relu().sum(dim=(1, 2)) * (8 * 2 * _HOP / 3 / _FRAME**2)
 
 
 def inverse_stft(spectrum: Tensor, length: int) -> Tensor:
-    """Samples from a spectrum with the shape of one clip's threshold."""
+    """Convert a spectrum, shaped like one clip's threshold, back to samples."""
     return torch.istft(spectrum, _FRAME, _HOP, window=torch.hann_window(_FRAME), length=length)
 
 

@@ -1,4 +1,4 @@
-"""Scores of claims under distortions. Each is worked out once, and shared by every detector."""
+"""Caches the scores of claims under distortions, so that every detector shares them."""
 
 import hashlib
 from collections import Counter
@@ -23,7 +23,10 @@ class Scoreboard:
         self._known: dict[tuple[Claim, str, int], list[float]] = {}
 
     def __call__(self, claims: Sequence[Claim], variants: Sequence[str] = ()) -> Scores:
-        """Shape (claims, 1 + variants, enrolments). A variant listed again is drawn again."""
+        """Score claims under variants, in shape (claims, 1 + variants, enrolments).
+
+        A variant that is listed again gets a new random draw.
+        """
         seen: Counter[str] = Counter()
         columns = []
         for variant in (UNDISTORTED, *variants):
@@ -37,7 +40,7 @@ class Scoreboard:
         return np.reshape([self._known[cell] for cell in cells], shape)
 
     def decide(self, claims: Sequence[Claim], rule: Rule) -> Decisions:
-        """As a deployment would, with one order of the variants for each claim."""
+        """Apply the rule as a deployment would, with one order of the variants for each claim."""
         orders = [draw_order(rule, self._rng(claim, "order", 0)) for claim in claims]
         return replay(rule, self(claims, rule.variants)[..., 0], np.array(orders))
 

@@ -1,4 +1,4 @@
-"""One model and one corpus: rules are fitted on half of the speakers, and tried on the others."""
+"""A study of one model on one corpus: rules are fitted on half the speakers, tried on the rest."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from dejavox.lab.oneshot.examples import GradientAttacker
 
 FITTED_ON = ("PGD", "CW", "FM")
-"""FGSM and UNIV are left for a rule to meet unprepared."""
+"""The attacks that rules are fitted on. FGSM and UNIV are held out, as unseen attacks."""
 
 _LEAST_TRIALS, _STAND_INS = 10, 48
 
@@ -32,18 +32,21 @@ _LEAST_TRIALS, _STAND_INS = 10, 48
 @dataclass(frozen=True)
 class Plan:
     seconds: float = 3.0
-    """Of one trial."""
+    """The length of one trial."""
     trials: int = 400
-    """Genuine ones, at most, in each half."""
+    """The maximum number of genuine trials in each half of the corpus."""
     attempts: int = 16
-    """With each attack, to fit on."""
+    """The number of attempts with each attack to fit on."""
     held_out_attempts: int = 16
     passes: int = 9
     mean_passes: float = 3.7
-    """For a genuine trial in the fit. It leaves room under 4, since new speakers take more."""
+    """The target mean number of model passes for a genuine trial in the fit.
+
+    It leaves room under 4, since new speakers take more.
+    """
     false_flags: float = 0.03
     threshold: float | None = None
-    """The verifier's. Else one is found from impostor trials."""
+    """The verifier's threshold. With None, one is estimated from impostor trials."""
     seed: int = 0
 
 
@@ -91,7 +94,7 @@ class Study:
         return [claim for claim, yes in zip(claims, accepts, strict=True) if yes]
 
     def genuine(self, task: Task, population: Population) -> list[Claim]:
-        """Those that the recogniser accepts, since no other is ever checked."""
+        """Return the genuine trials that the recogniser accepts, since no others are checked."""
         claims = self.accepted(task, population.genuine)
         if len(claims) < _LEAST_TRIALS or len({claim.person for claim in claims}) < 2:
             raise DejavoxError(
@@ -101,11 +104,11 @@ class Study:
         return claims
 
     def genuine_scores(self, task: Task, variants: Sequence[str]) -> Scores:
-        """To fit on."""
+        """Return the scores of the seen speakers' accepted genuine trials, to fit on."""
         return self.scores(self.genuine(task, self.seen), variants)[..., 0]
 
     def example_scores(self, task: Task, variants: Sequence[str]) -> Scores | None:
-        """To fit on. None if no example fools the model."""
+        """Return the scores of the examples to fit on, or None if no example fools the model."""
         made = [e.claim for e in self.seen_examples if e.reached and e.weak_for in (task, None)]
         return self.scores(made, variants)[..., 0] if made else None
 
@@ -139,7 +142,7 @@ class Study:
 
     @cached_property
     def attacker(self) -> "GradientAttacker | None":
-        """Only a model in this process is ever attacked, and only one with gradients."""
+        """The white-box attacker, or None unless the model is in this process and has gradients."""
         gallery = self.scorer
         if not (isinstance(gallery, Gallery) and isinstance(gallery.model, Differentiable)):
             return None
@@ -164,14 +167,20 @@ class Study:
         return made
 
     def attempts(self, population: Population, label: str, count: int) -> list[Attempt]:
-        """An impostor who is accepted with no perturbation makes no adversarial example."""
+        """Draw up to `count` impostor attempts that the recogniser rejects.
+
+        An impostor who is accepted with no perturbation makes no adversarial example.
+        """
         drawn = population.attempts(2 * count + 4, label, self.plan.seed)
         claims = [attempt.claim for attempt in drawn]
         lucky = {claim for task in self._tasks for claim in self.accepted(task, claims)}
         return [attempt for attempt in drawn if attempt.claim not in lucky][:count]
 
     def _stand_ins(self, genuine: Scores, pool: Sequence[str]) -> Scores:
-        """An example scores like a genuine trial, and under harsh distortion like its impostor."""
+        """Simulate the scores of adversarial examples, for when there are no real ones.
+
+        An example scores like a genuine trial, and under harsh distortion like its impostor.
+        """
         attempts = self.attempts(self.seen, "stand-ins", min(_STAND_INS, len(genuine)))
         scores = self.scores([attempt.claim for attempt in attempts], pool)[..., 0]
         return np.asarray(np.c_[genuine[: len(scores), 0], scores[:, 1:]])

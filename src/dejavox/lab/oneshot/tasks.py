@@ -1,4 +1,4 @@
-"""What a speaker recogniser decides, for each of its three tasks."""
+"""The decision rules of a speaker recogniser: verification, closed-set and open-set."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from dejavox.oneshot.rules import Scores, Task
 
 FALSE_ACCEPTS = 0.01
 
-# Among a claim's scores. The impostor is in a closed set's gallery, and not in an open set's.
+# Which of a claim's scores are its rivals'. The impostor is in the gallery only in a closed set.
 _RIVALS = {"verification": slice(0), "closed-set": slice(1, GALLERY), "open-set": slice(2, None)}
 
 
@@ -18,10 +18,10 @@ _RIVALS = {"verification": slice(0), "closed-set": slice(1, GALLERY), "open-set"
 class Recogniser:
     task: Task
     threshold: float | None
-    """A closed set has none."""
+    """The lowest score that is accepted. None for closed-set identification."""
 
     def bar(self, scores: Scores) -> Scores:
-        """The score that a claim needs. The last axis is that of `Claim.enrolments`."""
+        """Return the score that each claim must reach. The last axis is `Claim.enrolments`."""
         floor = -np.inf if self.threshold is None else self.threshold
         best: Scores = scores[..., _RIVALS[self.task]].max(axis=-1, initial=floor)
         return best
@@ -31,7 +31,10 @@ class Recogniser:
 
 
 def recogniser(task: Task, impostor_scores: Scores) -> Recogniser:
-    """One that accepts `FALSE_ACCEPTS` of impostors, who in an open set try every speaker."""
+    """Build a recogniser that accepts a fraction `FALSE_ACCEPTS` of impostors.
+
+    In an open set, an impostor is tried against every speaker of the gallery.
+    """
     if task == "closed-set":
         return Recogniser(task, None)
     tries = GALLERY if task == "open-set" else 1

@@ -1,4 +1,4 @@
-"""A corpus cut into genuine trials, and into attempts for an attacker to start from."""
+"""Cuts a corpus into genuine trials, and into attempts for an attacker to start from."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,10 +15,10 @@ from dejavox.oneshot.rules import Task
 from dejavox.oneshot.scoring import Embed
 
 GALLERY = 5
-"""The speakers that identification chooses among."""
+"""The number of speakers that identification chooses among."""
 
 _ENROLMENT_PIECES = 3
-# For each piece. Only a service spends a model pass on each.
+# Impostor trials per piece. A service gets fewer, because each costs it a model pass.
 _IMPOSTORS, _SERVICE_IMPOSTORS = 50, 5
 # So that a few talkative speakers do not make up most of the trials.
 _PIECES_PER_SPEAKER = 10
@@ -35,12 +35,15 @@ class Piece:
 @dataclass(frozen=True, eq=False)
 class Claim:
     name: str
-    """Seeds its distortions."""
+    """The claim's name, which seeds its distortions."""
     samples: Samples
     person: str
-    """Who is claimed."""
+    """The claimed speaker."""
     enrolments: tuple[str, ...]
-    """The claimed one, and then rivals for identification. An impostor's own is the first rival."""
+    """The claimed enrolment, and then its rivals for identification.
+
+    An impostor's own enrolment is the first rival.
+    """
     other_recording: bool = False
     """Whether a genuine trial's enrolment comes from other recordings."""
 
@@ -48,7 +51,7 @@ class Claim:
 @dataclass(frozen=True, eq=False)
 class Attempt:
     claim: Claim
-    """An impostor's, with no perturbation yet."""
+    """An impostor's claim, with no perturbation yet."""
     more_speech: list[Samples]
     """Other utterances by the impostor."""
 
@@ -58,16 +61,19 @@ class Example:
     claim: Claim
     attack: str
     weak_for: Task | None
-    """The task whose bar it stopped just past. With none, it was pushed to a genuine score."""
+    """The task whose bar a weak example only just clears.
+
+    None for a strong example, which was pushed to a genuine score.
+    """
     reached: bool
-    """If not, it is where the search gave up."""
+    """Whether the search reached its goal. If not, the audio is where the search gave up."""
     snr_db: float
 
 
 def cut(
     clips: Sequence[CorpusClip], half: Half, seconds: float, most: int, rng: Generator
 ) -> list[Piece]:
-    """About `most` pieces, by speakers of one half who are nowhere in the other."""
+    """Cut about `most` pieces from the speakers who appear only in this half of the corpus."""
     spoken: dict[str, list[CorpusClip]] = defaultdict(list)
     for clip in distinct(clips):
         if clip.speaker:
@@ -90,7 +96,7 @@ def cut(
 
 
 def _pieces(clips: list[CorpusClip], length: int, most: int) -> list[Piece]:
-    """A clip shorter than `length` is one piece."""
+    """Cut clips into up to `most` pieces of `length` samples. A shorter clip is one piece."""
     pieces = []
     for clip in clips:
         try:
@@ -109,7 +115,10 @@ class Population:
     """The speakers of one half. Each piece is a trial against other pieces of its speaker."""
 
     def __init__(self, pieces: list[Piece], rng: Generator, *, enrolled: bool = False) -> None:
-        """With `enrolled`, the speakers are enrolled elsewhere, under their own names."""
+        """Build a genuine trial from each piece.
+
+        With `enrolled`, the speakers are enrolled elsewhere, under their own names.
+        """
         self._pieces, self._rng, self._enrolled = pieces, rng, enrolled
         self._spoken: dict[str, list[Piece]] = defaultdict(list)
         for piece in pieces:
@@ -135,7 +144,7 @@ class Population:
         }
 
     def impostors(self) -> list[tuple[Samples, str]]:
-        """Each piece against the enrolments of some other speakers."""
+        """Pair each piece with the enrolments of some other speakers, as impostor trials."""
         count = _SERVICE_IMPOSTORS if self._enrolled else _IMPOSTORS
         return [
             (piece.samples, other.speaker if self._enrolled else other.name)
@@ -144,7 +153,7 @@ class Population:
         ]
 
     def attempts(self, count: int, label: str, seed: int) -> list[Attempt]:
-        """The same for one label and seed, whatever was drawn before."""
+        """Draw `count` impostor attempts, which depend only on the label and the seed."""
         self._rng = np.random.default_rng([seed, *label.encode()])
         attempts = []
         for index in range(count):
@@ -157,7 +166,11 @@ class Population:
         return attempts
 
     def _enrol_from(self, trial: Piece) -> list[Piece]:
-        """Other recordings where the speaker has any, as in use. Else the rest of this one."""
+        """Choose the pieces that make up a trial's enrolment.
+
+        They come from the speaker's other recordings, as in real use, or else from the rest of this
+        one.
+        """
         others = [piece for piece in self._spoken[trial.speaker] if piece is not trial]
         usable = [piece for piece in others if piece.recording != trial.recording] or others
         return [usable[i] for i in self._rng.permutation(len(usable))[:_ENROLMENT_PIECES]]
@@ -168,7 +181,7 @@ class Population:
         return tuple(p.name for p in first + self._strangers(first, GALLERY + 1 - len(first)))
 
     def _strangers(self, taken: list[Piece], count: int) -> list[Piece]:
-        """A piece from each of `count` more speakers."""
+        """Draw one piece from each of `count` speakers who are not in `taken`."""
         free = sorted(self._spoken.keys() - {piece.speaker for piece in taken})
         chosen = [self._spoken[free[i]] for i in self._rng.permutation(len(free))[:count]]
         return [pieces[self._rng.integers(len(pieces))] for pieces in chosen]

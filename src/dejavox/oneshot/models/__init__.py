@@ -20,12 +20,12 @@ _FORMS = (
 
 
 def is_service(spec: str) -> bool:
-    """Whether `--model` names a scoring service, which gives scores and no embeddings."""
+    """Return whether `--model` names a scoring service, which gives scores and no embeddings."""
     return re.match(r"https?://", spec, re.IGNORECASE) is not None
 
 
 def load_model(spec: str) -> SpeakerModel:
-    """The model that `--model` names, in this process."""
+    """Load the model that `--model` names into this process."""
     if is_service(spec):
         raise DejavoxError(f"This needs a model in its own process, not a service. Use {_FORMS}.")
     kind, _, source = spec.partition(":")

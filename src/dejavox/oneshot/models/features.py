@@ -9,7 +9,7 @@ from dejavox.audio import RATE, Samples
 
 
 def wespeaker(x: Samples, bands: int) -> NDArray[np.float32]:
-    """Kaldi's filter bank under a Hamming window, less its mean. Shape (frames, bands)."""
+    """Compute mean-normalised Kaldi filter banks with a Hamming window. Shape (frames, bands)."""
     options = kaldi_native_fbank.FbankOptions()
     options.frame_opts.dither = 0
     options.frame_opts.window_type = "hamming"
@@ -22,7 +22,7 @@ def wespeaker(x: Samples, bands: int) -> NDArray[np.float32]:
 
 
 def titanet(x: Samples, bands: int) -> NDArray[np.float32]:
-    """NeMo's log mel spectrogram, with each band standardised. Shape (bands, frames)."""
+    """Compute NeMo's log mel spectrogram, with each band standardised. Shape (bands, frames)."""
     emphasised = np.append(x[:1], x[1:] - 0.97 * x[:-1])
     mel = librosa.feature.melspectrogram(
         y=emphasised,

@@ -1,4 +1,4 @@
-"""What Dejavox asks of a speaker model."""
+"""The interface that a speaker model must implement, and helpers for implementing it."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import torch
 
 Embeddings = NDArray[np.float32]
-"""Shape (clips, dimensions), in rows of length one. A score is the dot product of two rows."""
+"""Unit-length rows, of shape (clips, dimensions). A score is the dot product of two rows."""
 
 # Bounds the memory of one pass. On a CPU, larger batches are no faster.
 _BATCH_SAMPLES = 48 * RATE
@@ -23,7 +23,7 @@ _SHORTEST = RATE // 4
 @runtime_checkable
 class SpeakerModel(Protocol):
     identity: str
-    """Changes with the weights."""
+    """An identifier of the model, which changes whenever its weights do."""
 
     def embed(self, clips: Sequence[Samples]) -> Embeddings: ...
 
@@ -35,7 +35,7 @@ class Differentiable(SpeakerModel, Protocol):
     device: "torch.device"
 
     def forward(self, batch: "torch.Tensor") -> "torch.Tensor":
-        """`embed` with gradients, from shape (clips, samples) on `device`."""
+        """Embed a batch of shape (clips, samples) on `device`, as `embed` does, with gradients."""
 
 
 def unit(rows: ArrayLike) -> Embeddings:
@@ -45,14 +45,14 @@ def unit(rows: ArrayLike) -> Embeddings:
 
 
 def centroid(embeddings: Embeddings) -> Embeddings:
-    """A speaker's enrolment, of shape (dimensions,)."""
+    """Average a speaker's embeddings into a unit-length enrolment, of shape (dimensions,)."""
     return unit(embeddings.mean(axis=0))
 
 
 def in_batches(
     clips: Sequence[Samples], run: Callable[[Samples], ArrayLike], most: int = _BATCH_SAMPLES
 ) -> Embeddings:
-    """Calls `run` on stacks of clips of one length, since padding would change an embedding."""
+    """Embed clips by calling `run` on equal-length batches, since padding changes an embedding."""
     clips = [x if len(x) >= _SHORTEST else np.pad(x, (0, _SHORTEST - len(x))) for x in clips]
     alike: dict[int, list[int]] = {}
     for index, x in enumerate(clips):

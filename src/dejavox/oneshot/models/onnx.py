@@ -21,7 +21,10 @@ _USUAL_BANDS = 80
 
 class Onnx:
     def __init__(self, source: str, kind: str) -> None:
-        """`kind` is `wespeaker` or `titanet`, or `onnx` to tell by the shape of the input."""
+        """Load the model, and check that it produces embeddings.
+
+        `kind` is `wespeaker` or `titanet`, or `onnx` to infer it from the shape of the input.
+        """
         file = weights.find(source, "*.onnx")
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
@@ -59,7 +62,7 @@ class Onnx:
             bands = declared if isinstance(declared, int) else _USUAL_BANDS
             audio = np.stack([extract(x, bands) for x in batch])
         feed: dict[str, NDArray[Any]] = {self._audio.name: audio}
-        for length in self._lengths:  # A count, or as SpeechBrain has it, a share of the longest.
+        for length in self._lengths:  # Absolute, or in SpeechBrain relative to the longest.
             if length.type in _LENGTHS:
                 feed[length.name] = np.full(
                     len(batch), audio.shape[time_axis], _LENGTHS[length.type]

@@ -45,7 +45,7 @@ class Resemblyzer:
         self._window = torch.hann_window(_WINDOW, device=self.device)
 
     def embed(self, clips: Sequence[Samples]) -> Embeddings:
-        """Partials are all one size, so clips of any lengths share a batch."""
+        """Embed clips. Their partials are all one size, so clips of any length share a batch."""
         rows = np.empty((len(clips), _WIDTH), np.float32)
         waiting: list[torch.Tensor] = []
         with torch.inference_mode():
@@ -66,7 +66,7 @@ class Resemblyzer:
         return normalize(each.view(len(batch), -1, _WIDTH).mean(1))
 
     def _partials(self, batch: torch.Tensor) -> torch.Tensor:
-        """From (clips, samples) to mel energies of shape (clips, partials, frames, bands)."""
+        """Cut (clips, samples) into mel energies of shape (clips, partials, frames, bands)."""
         length = batch.shape[1]
         rms = (batch.square().sum(1, keepdim=True) / max(length, 1) + 1e-20).sqrt()
         batch = batch * (_LEAST_RMS / rms).clamp(min=1)

@@ -10,7 +10,10 @@ _ON_HUB = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.+))?")
 
 
 def find(source: str, pattern: str) -> Path:
-    """`source` is FILE, FOLDER, OWNER/REPO or OWNER/REPO/FILE. A local path comes first."""
+    """Locate a weights file, downloading it from the Hugging Face hub if necessary.
+
+    `source` is FILE, FOLDER, OWNER/REPO or OWNER/REPO/FILE. A local path takes precedence.
+    """
     path = Path(source).expanduser()
     if path.is_file():
         return path
