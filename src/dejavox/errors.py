@@ -5,11 +5,14 @@ from contextlib import contextmanager
 
 
 class DejavoxError(Exception):
-    """A command cannot go on. The message says why, and what to do about it."""
+    """An error that stops a command. The message says why, and what to do about it."""
 
 
 class Outage(DejavoxError):
-    """A service that reading needs is away. That says nothing of the record, which must wait."""
+    """A service that is needed to read a record is unavailable.
+
+    The record is not at fault, and must wait.
+    """
 
     retriable = True
 
@@ -20,7 +23,7 @@ class Rejected(ValueError):
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Around imports that only an optional part of the installation provides."""
+    """Turn a failed import in the block into an error that names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -8,7 +8,7 @@ MAX_RATE_HZ = 192_000
 MAX_CHANNELS = 8
 # Decoded, over all channels: 128 MiB as float32. Only a compressed file can reach it.
 MAX_SAMPLES = 2**25
-# Each costs a kilobyte however short it is. The longest clip in Opus's shortest frames has 72,000.
+# A frame costs a kilobyte however short. The longest clip in Opus's shortest frames has 72,000.
 MAX_FRAMES = 100_000
 # Each change of rate or layout within a track needs a resampler of its own.
 MAX_CHANGES = 16
@@ -22,7 +22,7 @@ MAX_LATE_SECONDS = 5
 MAX_FETCH_SECONDS = 6
 # CPU time for one query. The longest query that is allowed takes under two seconds.
 MAX_CPU_SECONDS = 20
-# By the clock on the wall, for a decoder that is stopped or blocked, and so uses no CPU.
+# Wall-clock time for one query, which catches a stopped or blocked decoder that uses no CPU.
 MAX_WALL_SECONDS = 30
-# The same, for a speaker model's passes over one batch of queries.
+# Wall-clock time for a speaker model's passes over one batch of queries.
 MAX_MODEL_SECONDS = 60

@@ -1,4 +1,4 @@
-"""A finding as one line, in the format that the SIEM reads."""
+"""Formats a finding as one line, in the format that the SIEM reads."""
 
 import hmac
 
@@ -25,7 +25,10 @@ class Formatter:
         self._secret = secret if settings.pseudonymise else None
 
     def __call__(self, finding: Finding) -> bytes:
-        """Long text is cut short only where it would crowd the members out."""
+        """Format a finding as one alert line that fits within `MAX_BYTES`.
+
+        Long text is truncated only if too few members would fit otherwise.
+        """
         members = finding.members
         if secret := self._secret:
             members = [_pseudonymised(member, secret) for member in members]
@@ -35,7 +38,7 @@ class Formatter:
         return line
 
     def verdict(self, verdict: Verdict) -> bytes:
-        """As the flagged topic carries it."""
+        """Format a verdict as the JSON line that goes on the flagged topic."""
         if secret := self._secret:
             speaker = verdict.speaker and pseudonym(verdict.speaker, secret)
             call = verdict.call and pseudonym(verdict.call, secret, "call")
@@ -43,7 +46,10 @@ class Formatter:
         return json_line(verdict)
 
     def _fit(self, finding: Finding, members: list[Member]) -> tuple[bytes, int]:
-        """Members are left out until the line fits: the least telling, and from the middle."""
+        """Render the finding, dropping members until it fits. Return the line and how many remain.
+
+        The lowest-ranked members are dropped first, from the middle of the list.
+        """
         members, ranks = list(members), _ranks(finding)
         while True:
             line = self._render(msgspec.structs.replace(finding, members=members))
@@ -55,7 +61,10 @@ class Formatter:
 
 
 def _ranks(finding: Finding) -> list[tuple[bool, bool, bool]]:
-    """A new sender matters most, because no later alert will name it as new."""
+    """Rank each member by how important it is to keep in the alert.
+
+    A new sender matters most, because no later alert will name it as new.
+    """
     ends = (0, len(finding.members) - 1)
     return [
         (member in finding.newcomers, n in ends, bool(member.accepted))
@@ -78,7 +87,10 @@ def short(text: str) -> str:
 
 
 def _pseudonymised(member: Member, secret: bytes) -> Member:
-    """An IP address stays as it is, because a SIEM correlates and blocks by it."""
+    """Replace a member's account, source and call with pseudonyms.
+
+    An IP address stays as it is, because a SIEM correlates and blocks by it.
+    """
     is_address = address(member.source)[0] is not None
     return msgspec.structs.replace(
         member,
@@ -89,5 +101,8 @@ def _pseudonymised(member: Member, secret: bytes) -> Member:
 
 
 def pseudonym(text: str, secret: bytes, kind: str = "account") -> str:
-    """The kind is hashed too, so an account that is a phone number cannot be tied to a source."""
+    """Derive a pseudonym for the text, as a keyed hash.
+
+    The kind is hashed too, so an account that is a phone number cannot be tied to a source.
+    """
     return text and hmac.digest(secret, f"{kind} {text}".encode(), "sha256").hex()[:24]

@@ -1,4 +1,4 @@
-"""Findings as they stand now, put together from the alerts topic and the flagged topic.
+"""Reconstructs the current state of findings from the alerts topic and the flagged topic.
 
 An alert lists only a few members, and may be half a minute behind. A flagged verdict names one
 account and gives its finding's count at that moment. So give a board every alert first, and then
@@ -38,6 +38,8 @@ class AccountQuery:
 
 @dataclass(frozen=True)
 class Standing:
+    """The current state of one finding."""
+
     alert: Alert
     """The finding's last alert, with the count and the reason of any later verdict."""
     accounts: list[str]
@@ -50,7 +52,7 @@ class _Targets:
 
     exact: set[str] = field(default_factory=set)
     listed: set[str] = field(default_factory=set)
-    """As alerts gave them, so perhaps cut short or, in CEF, split at a comma."""
+    """The accounts as alerts listed them: perhaps truncated or, in CEF, split at a comma."""
     queries: dict[str, AccountQuery] = field(default_factory=dict)
 
     def absorb(self, other: "_Targets") -> None:
@@ -69,10 +71,10 @@ class _Targets:
 
 class Board:
     def __init__(self, *, prefix: str = "", account_names: Collection[str] = ()) -> None:
-        """By default it is about the open findings.
+        """Choose the findings to track, which by default are the open ones.
 
-        With `prefix`, it is about the findings whose uids begin so. With `account_names`, it is
-        about the findings of the account that has those names. Both include closed findings.
+        `prefix` selects the findings whose uids begin with it. `account_names` selects the findings
+        of the account that has those names. Both include closed findings.
         """
         self._prefix, self._names = prefix, set(account_names)
         self._listed_names = self._names | set(map(short, self._names))
@@ -87,7 +89,10 @@ class Board:
         """Every alert whose uid begins with the prefix."""
 
     def add_alert(self, line: bytes, sent_ms: int = 0) -> None:
-        """The last alert stands, since one that is sent again is followed again by the rest."""
+        """Apply one alert to the board.
+
+        A finding's last alert wins: when an alert is redelivered, the later ones are too.
+        """
         if not (alert := read_alert(line)):
             return
         uid = alert.uid
@@ -132,7 +137,7 @@ class Board:
         return self._seen_pseudonyms == {True}
 
     def standings(self) -> list[Standing]:
-        """Open findings first, and then the most severe and the most recent."""
+        """Return the tracked findings: open ones first, then by severity, then the most recent."""
         found = []
         for uid in filter(self._is_wanted, self._last):
             targets = self._targets[uid]
@@ -143,7 +148,7 @@ class Board:
         return sorted(found, key=_urgency)
 
     def the_one(self, where: str) -> Standing:
-        """The finding that the prefix names."""
+        """Return the one finding that matches the prefix, or raise an error that names `where`."""
         found = {standing.alert.uid: standing for standing in self.standings()}
         return found[only_uid(found, self._prefix, where)]
 
@@ -158,7 +163,10 @@ class Board:
                 targets.queries[short(member.id)] = _as_query(member)
 
     def _follow_dismissals(self, alert: Alert) -> None:
-        """A campaign that opens again has a new uid, and is known by its earliest member."""
+        """Link a dismissed finding to the finding that reopens it.
+
+        A reopened campaign has a new uid, and is recognised by its earliest member.
+        """
         kind = Kind.PROBING if alert.kind == Kind.REPLAY else alert.kind
         keys = [(kind, alert.tenant, m.position, m.id) for m in alert.members]
         if alert.dismissed_by and keys:
@@ -169,7 +177,7 @@ class Board:
                 self._targets[alert.uid].absorb(self._targets[earlier])
 
     def _heirs(self, uid: str) -> list[str]:
-        """The findings that count the members of that one, after merges and reopenings."""
+        """Return the findings that include this finding's members, after merges and reopenings."""
         heirs = [self._survivor(uid)]
         while (heir := self._survivor(self._reopened_as.get(heirs[-1], uid))) not in heirs:
             heirs.append(heir)

@@ -1,4 +1,4 @@
-"""A finding as a line of ArcSight's Common Event Format."""
+"""Formats a finding as a line of ArcSight's Common Event Format."""
 
 import re
 
@@ -22,7 +22,10 @@ _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u206
 
 
 def render(finding: Finding) -> bytes:
-    """The header holds none of the sender's text, so only the extension needs escaping."""
+    """Render a finding as a CEF line.
+
+    The header holds none of the sender's text, so only the extension needs escaping.
+    """
     members = finding.members
     accounts = terms.distinct(member.speaker for member in members)
     sources = terms.distinct(member.source for member in members)
@@ -71,7 +74,7 @@ def _with_room_for_positions(members: list[Member]) -> list[Member]:
 
 
 def _decisions(members: list[Member]) -> str:
-    """One for each position in cs5, like `rejected:0.31`. Twenty always fit the field."""
+    """List a decision, like `rejected:0.31`, for each position in cs5. Twenty always fit."""
     if all(member.accepted is None and member.score is None for member in members):
         return ""
     return ",".join(
@@ -81,7 +84,7 @@ def _decisions(members: list[Member]) -> str:
 
 
 def _joined(values: list[str], limit: int) -> str:
-    """Whole values are left out of the middle of the list until it fits its field."""
+    """Join values with commas, dropping whole values from the middle until the text fits."""
     values = list(values)
     while len(_escape(",".join(values))) > limit:
         del values[len(values) // 2]
@@ -93,7 +96,7 @@ def _escape(value: object) -> str:
 
 
 def as_read_back(value: str) -> list[str]:
-    """What becomes of one value of a list, for a reader that splits the list at its commas."""
+    """Return the pieces that one list value becomes when a reader splits the list at commas."""
     return _CONTROLS.sub(lambda found: found[0] if found[0] in "\r\n" else "\ufffd", value).split(
         ","
     )

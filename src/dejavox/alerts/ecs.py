@@ -1,4 +1,4 @@
-"""A finding as an Elastic Common Schema alert."""
+"""Formats a finding as an Elastic Common Schema alert."""
 
 from datetime import UTC, datetime
 from typing import Any

@@ -8,7 +8,10 @@ from dejavox_schemas.internal import Position, Tick
 
 
 class Heartbeat:
-    """Driven by ticks that have been through Kafka, so a stuck worker sends none."""
+    """The source of periodic heartbeat findings.
+
+    It is driven by ticks that have been through Kafka, so a stuck worker sends none.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._name = settings.name
@@ -33,7 +36,7 @@ class Heartbeat:
 
 
 def trial_finding(now_ms: int) -> Finding:
-    """At medium severity, so that it takes the same route through the SIEM as a real one."""
+    """Make a test finding. Its severity is medium, so that the SIEM routes it like a real one."""
     member = Member(
         now_ms, "test-query", "test-account", "192.0.2.1", Position("test", 0, 0), "test-call"
     )

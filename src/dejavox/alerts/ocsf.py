@@ -1,4 +1,4 @@
-"""A finding as an OCSF 1.8.0 Detection Finding."""
+"""Formats a finding as an OCSF 1.8.0 Detection Finding."""
 
 from dejavox.alerts import terms
 from dejavox.ingest.addresses import address

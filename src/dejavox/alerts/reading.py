@@ -1,4 +1,4 @@
-"""Alerts read back, from any of the three formats, for the commands that show them."""
+"""Parses alerts in any of the three formats, for the commands that show them."""
 
 import re
 from datetime import UTC, datetime
@@ -32,7 +32,7 @@ class Alert(msgspec.Struct, frozen=True, kw_only=True):
     last_ms: int
     count: int
     members: list[Member]
-    """From CEF, each has only its position, decision and score."""
+    """The listed members. In CEF, each has only its position, decision and score."""
     accounts: list[str]
     sources: list[str]
     calls: list[str]
@@ -45,7 +45,7 @@ class Alert(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def read_alert(line: bytes) -> Alert | None:
-    """None for a line that is not one of Dejavox's alerts."""
+    """Parse one alert line, or return None if it is not one of Dejavox's alerts."""
     try:
         if line.startswith(b"CEF:"):
             return _from_cef(line.decode().rstrip("\r\n"))

@@ -1,4 +1,4 @@
-"""What every alert format says in the same words."""
+"""The names, titles and helpers that all of the alert formats share."""
 
 import importlib.metadata
 import re
@@ -27,7 +27,7 @@ TITLES = {
 TACTIC = ("AML.TA0001", "AI Attack Staging")
 TECHNIQUE = ("AML.T0043", "Craft Adversarial Data")
 SUB_TECHNIQUES = {Kind.PROBING: ("AML.T0043.001", "Black-Box Optimization"), Kind.ONE_SHOT: None}
-"""Has every kind of finding that the technique applies to."""
+"""The sub-technique, if any, of every kind of finding that the technique applies to."""
 
 # JSON allows these raw, but some readers end a line at them or act on them.
 _CONTROLS = re.compile("[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")

@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> int:
             raise DejavoxError(f"--{name.replace('_', '-')} must be from {least} to {most}.")
     if options.threshold is not None and not math.isfinite(options.threshold):
         raise DejavoxError("--threshold must be a number.")
-    # Found now, and not after minutes of work.
+    # Check the output path first, and not after minutes of work.
     if options.out.is_dir() or not options.out.parent.is_dir():
         raise DejavoxError(f"--out must be a file in a folder that exists, not {options.out}.")
     plan = Plan(

@@ -1,4 +1,4 @@
-"""Settings from flags, then `DEJAVOX_*` variables, then TOML files."""
+"""Loads settings. Flags override `DEJAVOX_*` variables, which override TOML files."""
 
 import argparse
 import os
@@ -30,7 +30,10 @@ _SERVICE_LINK = re.compile(r"(.*_)?(service_host|service_port(_.*)?|port(_\d+_.*
 
 
 def add_flags(parser: argparse.ArgumentParser, *names: str) -> None:
-    """A secret is never a flag, which any user of the machine could read. Its file is."""
+    """Add `--config`, and a flag for each named setting.
+
+    A secret gets only a `-file` flag, because any user of the machine can read a command line.
+    """
     parser.add_argument(
         "--config",
         metavar="FILE",
@@ -56,7 +59,7 @@ def load(options: argparse.Namespace) -> Settings:
 
 
 def given(options: argparse.Namespace) -> dict[str, Any]:
-    """Only the settings that the user has written, with no defaults."""
+    """Collect the settings that the user has given, without defaults."""
     flags = {name: value for name in _NAMES if (value := getattr(options, name, None)) is not None}
     variables = _variables()
     variables.pop("config", None)
@@ -72,13 +75,13 @@ def given(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def files(options: argparse.Namespace) -> list[Path]:
-    """The settings files, in order. `DEJAVOX_CONFIG` separates several as `PATH` does."""
+    """Return the settings files, in order. `DEJAVOX_CONFIG` separates several as `PATH` does."""
     named = options.config or _variables().get("config", "").split(os.pathsep)
     return [Path(path) for path in named if path]
 
 
 def names_a_folder(options: argparse.Namespace, settings: Settings) -> bool:
-    """Whether a command that works on either is meant for an embedded state, and not for Kafka."""
+    """Return whether the options point a command at an embedded state folder, and not at Kafka."""
     if options.broker:
         return False
     # A worker's `state` may be in the same settings file, and holds only numbered folders.
@@ -106,7 +109,10 @@ def _variables() -> dict[str, Any]:
 
 
 def _file(path: Path) -> dict[str, Any]:
-    """Names may be in any case, with hyphens or underscores. Paths are relative to the file."""
+    """Read the settings from one TOML file.
+
+    Names may be in any case, with hyphens or underscores. Paths are relative to the file.
+    """
     values: dict[str, Any] = {}
     for written, value in _toml(_read(path), str(path)).items():
         name = _name(written)
@@ -126,7 +132,11 @@ def _name(written: str) -> str:
 
 
 def _table(name: str, table: object) -> object:
-    """TOML puts a setting written below a table inside it, where it would filter out everything."""
+    """Normalise the keys of a TOML table, and reject a top-level setting found inside it.
+
+    TOML puts a setting that is written below a table into that table. Under `[filter]`, it would
+    filter out every record.
+    """
     if not isinstance(table, dict):
         return table
     if name == "results":
@@ -145,7 +155,10 @@ def _table(name: str, table: object) -> object:
 
 
 def _flatten(table: dict[str, Any]) -> dict[str, Any]:
-    """TOML nests `body.type = "x"` unless the key is quoted. Both mean the same path."""
+    """Flatten nested tables into dotted keys.
+
+    TOML nests `body.type = "x"` unless the key is quoted. Both mean the same path.
+    """
     flat: dict[str, Any] = {}
     for key, value in table.items():
         if isinstance(value, dict):

@@ -67,7 +67,10 @@ def _cluster(settings: Settings, sample: int) -> Iterator[Remark]:
 
 
 def _around(sample: list[Record], settings: Settings) -> Generator[Record, None, None]:
-    """The records that could be the sample's results. It is read only while some are missing."""
+    """Yield the records that could be the results of the sampled queries.
+
+    The generator is lazy, and is consumed only while some results are missing.
+    """
     topic, times = Topics(settings).results, [record.received_ms for record in sample]
     yield from lookup.newest(settings, topic, SEARCHED, min(times) - _RESULT_LEAD_MS)
     # On a busy topic the whole sample is so new that the verifier may still be at work on it.
@@ -77,7 +80,10 @@ def _around(sample: list[Record], settings: Settings) -> Generator[Record, None,
 
 
 def _files(inputs: InputFiles, settings: Settings, sample: int) -> Iterator[Remark]:
-    """Results do not use up the sample, since a file of them may come before the queries."""
+    """Check the record mapping on a sample read from files.
+
+    Results do not count towards the sample, since a file of them may come before the queries.
+    """
     reader, rest, records = Reader(settings), iter(inputs), list[Record]()
     most = sample + SEARCHED
     for record in rest:
@@ -119,7 +125,7 @@ def _records(
 
 
 def _guarded(remarks: Iterator[Remark]) -> Iterator[Remark]:
-    """A check that cannot go on is one more thing to fix."""
+    """Yield a check's remarks, turning an error that ends the check into a last FIX remark."""
     try:
         yield from remarks
     except DejavoxError as error:

@@ -18,9 +18,10 @@ _FLATTER = 0.3
 
 
 def better_encoding(query: Query) -> str | None:
-    """None unless another encoding gives speech, and a far more peaked spectrum than the rest.
+    """Suggest an encoding that fits the audio better than the declared one, or return None.
 
-    Speech has a peaked spectrum. Read in a wrong encoding, it gains broadband noise.
+    It must give speech, and a far more peaked spectrum than the others do. Speech has a peaked
+    spectrum, and gains broadband noise when it is read in a wrong encoding.
     """
     readings: dict[bytes, tuple[str | None, Samples]] = {}
     for encoding in (query.encoding, *CHOICES["encoding"]):

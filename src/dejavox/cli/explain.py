@@ -64,7 +64,7 @@ async def _fill(board: Board, settings: Settings) -> None:
 async def _from_topics(
     settings: Settings, positions: set[Position]
 ) -> tuple[list[Record], set[str]]:
-    """The records at those positions, and the topics that this user may not read."""
+    """Fetch the records at these positions. Also return the topics that this user may not read."""
     topics = {position.topic for position in positions}
     denied = {topic for topic in topics if not await lookup.may(settings, "Read", topic)}
     allowed = {position for position in positions if position.topic not in denied}

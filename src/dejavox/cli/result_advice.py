@@ -1,4 +1,4 @@
-"""Whether a sample's queries find their late results, and what to change if they do not."""
+"""Checks that sampled queries can be joined to their late results, and advises if they cannot."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -36,7 +36,7 @@ class _Search:
     any_has_id: bool = False
     other_tenant: Record | None = None
     mention: tuple[Record, str, bool] | None = None
-    """A record that names a query and was not joined, the path, and whether it is a result."""
+    """A record that names a query but was not joined, the id's path, and whether it is a result."""
     records: int = 0
 
 
@@ -80,7 +80,10 @@ def join(
 
 
 def only_results(records: Sequence[Record], reader: Reader, settings: Settings) -> Remark:
-    """A query that has a score, and whose audio is not found, looks like a result."""
+    """Advise on a sample in which every record was read as a result.
+
+    A query that has a score, and whose audio is not found, looks like a result.
+    """
     summary = f"All {len(records)} records were read as results, and none as a query."
     hint = hints.record_hint(records[0], NO_AUDIO, reader, settings)
     if hint.startswith("Try audio"):
@@ -89,7 +92,10 @@ def only_results(records: Sequence[Record], reader: Reader, settings: Settings) 
 
 
 def unread_results(asked: Asked, others: Iterable[Record], reader: Reader) -> Iterator[Remark]:
-    """For settings with no [results]. `others` are the records that are not queries."""
+    """Point out a record that looks like a result, when the settings have no [results].
+
+    `others` are the records that are not queries.
+    """
     ids = {query.id for _, query in asked if query.id and query.accepted is None}
     for record in others if ids else ():
         leaves = _leaves_of(record, reader)
@@ -104,7 +110,10 @@ def unread_results(asked: Asked, others: Iterable[Record], reader: Reader) -> It
 
 
 def _search(tenants: Mapping[str, str], candidates: Iterable[Record], reader: Reader) -> _Search:
-    """It stops as soon as every query has its result. As in the detector, the first one stands."""
+    """Search the candidates for each query's result, and stop once all are found.
+
+    As in the detector, a query's first result wins.
+    """
     search = _Search()
     for record in candidates:
         search.records += 1
@@ -132,7 +141,7 @@ def _search(tenants: Mapping[str, str], candidates: Iterable[Record], reader: Re
 
 
 def _why_none(search: _Search, reader: Reader, results: Results) -> str:
-    """Advice that the records bear out, or nothing."""
+    """Explain why no query found its result, or return "" if the records show no cause."""
     id_path = results.fields.get("id", "id")
     if search.other_tenant:
         return f"{search.other_tenant.position} names a query, but gives another tenant."

@@ -32,7 +32,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 async def send(records: Iterable[Record], settings: Settings) -> int:
-    """Returns how many could not be sent. A line goes as it is: judging it is the worker's job."""
+    """Publish records to the queries topic, and return how many could not be sent.
+
+    A JSON line is sent unchanged: validating it is the worker's job.
+    """
     await provision.create_queries_topic(settings)
     sent, refused, progress = 0, 0, progress_bar("records")
 

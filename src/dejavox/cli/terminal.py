@@ -1,4 +1,4 @@
-"""Text for a person at a terminal."""
+"""Terminal output: messages, progress bars and logging."""
 
 import logging
 import sys
@@ -13,17 +13,17 @@ tqdm.set_lock(threading.RLock())
 
 
 def printable(text: str) -> str:
-    """Senders choose their ids and accounts, so control characters are shown and not obeyed."""
+    """Escape control characters, since senders choose their own ids and accounts."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(message: str) -> None:
-    """On standard error, which leaves standard output to results, and above any progress bar."""
+    """Print a message above any progress bar, on standard error: standard output is for results."""
     tqdm.write(printable(message), file=sys.stderr)
 
 
 def progress_bar(unit: str) -> "tqdm[NoReturn]":
-    """A count that rewrites itself on a terminal, and stays out of a log."""
+    """Create a progress counter that is shown only on a terminal, and so stays out of logs."""
     return tqdm(unit=f" {unit}", delay=0.2, leave=False, disable=None)
 
 

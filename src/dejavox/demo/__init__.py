@@ -23,7 +23,10 @@ _SIGMA = 0.001
 
 
 def traffic(folder: Path = CLIPS) -> list[Query]:
-    """The folder's last clip becomes the attacker's recording, and the rest are callers."""
+    """Build the demo's queries from a folder of clips.
+
+    The last clip becomes the attacker's recording, and the rest are genuine callers.
+    """
     clips = _speech_in(folder)
     if len(clips) < 2:
         raise DejavoxError(f"The demo needs two or more audio files of speech in {folder}.")
@@ -56,7 +59,10 @@ def traffic(folder: Path = CLIPS) -> list[Query]:
 
 
 def _account(folder: Path, name: str, number: int) -> str:
-    """One customer says all of the built-in passphrases: repeating a phrase is no attack."""
+    """Name the account of a genuine clip.
+
+    One customer says all of the built-in passphrases, to show that repeating a phrase is no attack.
+    """
     return "customer-1" if folder == CLIPS and "passphrase" in name else f"customer-{number}"
 
 

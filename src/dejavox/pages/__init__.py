@@ -17,17 +17,17 @@ _templates = jinja2.Environment(
 
 
 def render(template: str, **values: Any) -> str:
-    """`template` is a file in this folder."""
+    """Render a template from this folder as HTML."""
     return _templates.get_template(template).render(**values)
 
 
 def new_figure(width: float = 9, height: float = 3.4) -> Figure:
-    """In inches. Made without pyplot, so it needs no display."""
+    """Create a figure, sized in inches. It is made without pyplot, so it needs no display."""
     return Figure(figsize=(width, height), layout="constrained")
 
 
 def image(figure: Figure) -> str:
-    """The figure as the `src` of an `img`."""
+    """Encode a figure as a PNG data: URL, for the `src` of an `img`."""
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=130)
     return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()

@@ -1,4 +1,4 @@
-"""Where the server listens, and who may ask it."""
+"""The server's listen address, TLS and access control."""
 
 import hashlib
 import hmac
@@ -18,7 +18,7 @@ _LISTEN = re.compile(r"(?:(\[[^]]+\]|[^:]*):)?([0-9]{1,5})")
 
 
 class Refusal(Exception):
-    """A request is turned away before its record is read. The message is for the caller."""
+    """An HTTP error that ends a request before its record is read. The caller sees the message."""
 
     def __init__(self, status: HTTPStatus, reason: str) -> None:
         super().__init__(reason)
@@ -32,7 +32,7 @@ class ListenAddress(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings) -> "ListenAddress":
-        """Refuses settings under which anyone on the network could ask."""
+        """Build the address from the settings. A host that is not loopback requires a token."""
         found = _LISTEN.fullmatch(settings.listen or str(DEFAULT_PORT))
         if not found or int(found[2]) > 65535:
             raise DejavoxError("listen must be PORT or HOST:PORT, with an IPv6 host in brackets.")
@@ -51,7 +51,10 @@ class ListenAddress(NamedTuple):
 
 
 def is_loopback(host: str) -> bool:
-    """No name is looked up, because what a name points to can change."""
+    """Return whether the host is a loopback address or `localhost`.
+
+    Names are not resolved, because what a name points to can change.
+    """
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -59,7 +62,7 @@ def is_loopback(host: str) -> bool:
 
 
 def require_access(headers: Mapping[str, str], token: str | None) -> None:
-    """Raises `Refusal`.
+    """Check that a request is authorised, or raise `Refusal`.
 
     With no token the server is on loopback, where any web page that is open on this machine could
     reach it too. A page on another site sends an `Origin` or `Sec-Fetch-Site`. One that has pointed
@@ -79,7 +82,7 @@ def require_access(headers: Mapping[str, str], token: str | None) -> None:
 
 
 def _digest(token: str) -> bytes:
-    """Digests are all one length, so the time that a comparison takes shows nothing."""
+    """Hash a token to a fixed length, so that the time a comparison takes reveals nothing."""
     return hashlib.sha256(token.encode(errors="replace")).digest()
 
 

@@ -8,7 +8,7 @@ from typing import cast
 from dejavox.server import metrics
 
 SLOW_CLIENT_S = 10
-"""How long a client has for each of its TLS handshake, its first request's headers, and a body."""
+"""The time limit for each of a client's TLS handshake, first request's headers, and bodies."""
 # This is longer than the minute for which most load balancers keep a connection.
 KEEP_ALIVE_S = 75
 # This leaves room for RocksDB's files under the usual limit of 1,024 descriptors.
@@ -27,7 +27,11 @@ class Connections:
 
     @contextmanager
     def answering(self, transport: asyncio.Transport | None) -> Iterator[None]:
-        """Around a request that has passed the access check. No other earns a longer life."""
+        """Suspend a connection's idle timer during a request, and then grant it the keep-alive.
+
+        Use this only for a request that has passed the access check, so that no other request can
+        extend a connection's life.
+        """
         if transport in self._quiet:
             self._quiet.pop(transport).cancel()
         try:
@@ -37,7 +41,7 @@ class Connections:
                 self._start_timer(transport, KEEP_ALIVE_S)
 
     def add(self, transport: asyncio.Transport) -> None:
-        """At the limit, the quiet connection with the least time left makes room."""
+        """Track a new connection. At the limit, close the idle one with the least time left."""
         self._open.add(transport)
         self._start_timer(transport, self._first_request_s)
         if len(self._open) > self._most:
@@ -61,7 +65,7 @@ class Connections:
 
 
 class _Watched(asyncio.Protocol):
-    """Passes everything on to aiohttp's protocol."""
+    """A wrapper of aiohttp's protocol that reports opens and closes to `Connections`."""
 
     def __init__(self, connections: Connections, inner: asyncio.Protocol) -> None:
         self._connections, self._inner = connections, inner

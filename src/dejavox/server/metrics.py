@@ -15,7 +15,10 @@ ProcessCollector(registry=REGISTRY)
 
 
 def _counter(name: str, about: str, **labels: list[str]) -> Counter:
-    """Prometheus's `increase` misses the first step of a series, so each is born at zero."""
+    """Create a counter, with every combination of labels initialised to zero.
+
+    Otherwise Prometheus's `increase` would miss the first increment of each series.
+    """
     counter = Counter(f"dejavox_serve_{name}", about, list(labels), registry=REGISTRY)
     for values in itertools.product(*labels.values()) if labels else ():
         counter.labels(*values)

@@ -1,4 +1,4 @@
-"""An HTTP request becomes the record that a Kafka producer would have written."""
+"""Converts an HTTP request into the record that a Kafka producer would have written."""
 
 import asyncio
 import itertools
@@ -31,7 +31,10 @@ class Records:
         self._arriving_bytes = 0
 
     async def read(self, request: web.Request) -> Record | None:
-        """None if there is no room for its body. Raises `Refusal`."""
+        """Read a request into a record, or raise `Refusal`.
+
+        Returns None if the bodies that are still arriving exceed the memory budget.
+        """
         if request.headers.get("Content-Encoding", "identity").lower() != "identity":
             raise Refusal(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "the body must not be compressed")
         try:
@@ -69,7 +72,10 @@ def _check_size(size: int) -> None:
 
 
 def _headers(request: web.Request) -> dict[str, bytes]:
-    """A CloudEvent's `ce-id` over HTTP is percent-encoded, and is `ce_id` on Kafka."""
+    """Convert HTTP headers to Kafka record headers, leaving out credentials.
+
+    A CloudEvent's `ce-id` over HTTP is percent-encoded, and is `ce_id` on Kafka.
+    """
     headers = {}
     for raw_name, value in request.raw_headers:
         name = raw_name.decode("latin-1").lower()

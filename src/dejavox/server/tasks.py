@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 
 
 async def first_of(*work: Awaitable[object]) -> None:
-    """Wait until one ends, and cancel the rest. A failure is raised as it is, and in no group."""
+    """Wait until one task ends, and cancel the rest. A failure is raised bare, not in a group."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -7,11 +7,12 @@ from dejavox_schemas.internal import Receipt
 
 
 class Trail:
-    """Each record that a query leads to is a *step*, and a receipt names the steps that follow.
+    """A tracker of one query's receipts, which knows when the workers have finished with it.
 
-    Receipts come in any order, and some come twice. The query has been all the way once every step
-    that was named has a receipt. A receipt that overtakes the one which names it cannot end the
-    trail early, because that other receipt, or one before it, is then still awaited.
+    Each record that a query leads to is a *step*, and a receipt names the steps that follow.
+    Receipts come in any order, and some come twice. The query is finished once every step that was
+    named has a receipt. A receipt that overtakes the one which names it cannot end the trail early,
+    because that other receipt, or one before it, is then still awaited.
     """
 
     def __init__(self, inquiry: Inquiry, first_steps: Iterable[int]) -> None:

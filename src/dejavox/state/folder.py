@@ -1,4 +1,4 @@
-"""A folder of state: private to its user, held by one process, and tied to one history."""
+"""A state folder, which is private to its user, locked by one process, and tied to one history."""
 
 import os
 from pathlib import Path
@@ -39,7 +39,10 @@ class StateFolder:
         draft.replace(self.facts_file)
 
     def private(self, name: str) -> Path:
-        """A folder for fingerprints. The user's own folder may be one that others can read."""
+        """Return a subfolder for fingerprints, creating it so that only its owner can read it.
+
+        The state folder itself may be readable by others, if the user made it.
+        """
         (self.path / name).mkdir(mode=0o700, exist_ok=True)
         return self.path / name
 

@@ -1,4 +1,4 @@
-"""The store of a run that keeps nothing."""
+"""The in-memory store, for a run that persists nothing."""
 
 from collections import OrderedDict
 from typing import NoReturn
@@ -30,7 +30,7 @@ class MemoryStore:
         self.offset = self.offset if offset is None else offset
 
     def set_keep(self, keep_ms: int) -> None:
-        """This store ends with its process, so it holds no rows from under another window."""
+        """Do nothing: this store ends with its process, so no row is from another window."""
 
     def sweep(self, now_ms: int, limit: int, pinned: Pinned) -> tuple[list[bytes], bool]:
         deleted: list[bytes] = []
@@ -46,7 +46,7 @@ class MemoryStore:
         return deleted, True
 
     def purge(self, now_ms: int, every_ms: int) -> None:
-        """There are no files."""
+        """Do nothing: this store has no files to purge."""
 
     def fail(self, cause: object) -> NoReturn:
         raise MemoryError(cause)

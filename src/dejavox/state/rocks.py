@@ -29,7 +29,7 @@ _keys_decoder = msgspec.msgpack.Decoder(list[bytes])
 
 
 class Damaged(DejavoxError):
-    """A store's files are not as they were written."""
+    """A store's files are corrupt or incomplete."""
 
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(
@@ -41,7 +41,10 @@ class Damaged(DejavoxError):
 
 @functools.cache
 def _options() -> rocksdict.Options:
-    """Shared, so that one cache and one write budget serve all of a process's partitions."""
+    """Return the RocksDB options.
+
+    They are shared, so that one cache and one write budget serve all of a process's partitions.
+    """
     table = rocksdict.BlockBasedOptions()
     table.set_bloom_filter(10, False)
     table.set_block_cache(rocksdict.Cache(64 * 2**20))
@@ -66,7 +69,10 @@ def _options() -> rocksdict.Options:
 
 
 class RocksStore:
-    """rocksdict raises a bare `Exception` for every failure, which `fail` then tells apart."""
+    """A `Store` in RocksDB.
+
+    rocksdict raises a bare `Exception` for every failure, which `fail` classifies.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -100,7 +106,7 @@ class RocksStore:
         return {key[1:]: stored[_STAMP_BYTES:] for key, stored in found}
 
     def raw_rows(self) -> Iterator[tuple[bytes, bytes]]:
-        """Every row's key and stored bytes, for a migration."""
+        """Iterate over every row's key and stored bytes, for a migration."""
         return ((key[1:], stored) for key, stored in self._scan(b"r", b"r", self._in_order))
 
     def apply(self, writes: list[Write], expires_ms: int, offset: int | None = None) -> None:
@@ -156,7 +162,10 @@ class RocksStore:
             self._purging.start()
 
     def fail(self, cause: object) -> NoReturn:
-        """A full disk or a missing right is no damage, and deleting the folder would not help."""
+        """Raise `Damaged`, or a plain `DejavoxError` for an I/O error.
+
+        A full disk or a missing permission is not damage, and deleting the folder would not help.
+        """
         if str(cause).startswith("IO error") and "No such file" not in str(cause):
             raise DejavoxError(f"Cannot use the state in {self.path}: {cause}.") from None
         raise Damaged(self.path, cause) from None
@@ -192,7 +201,10 @@ class RocksStore:
     def _scan(
         self, first: bytes, prefix: bytes, options: rocksdict.ReadOptions
     ) -> Iterator[tuple[bytes, bytes]]:
-        """rocksdict's own `items` ends in silence at a damaged block, so this checks the status."""
+        """Yield the keys and values from `first` onwards, while the keys begin with `prefix`.
+
+        rocksdict's own `items` ends silently at a damaged block, so this checks the status.
+        """
         rows = self._db.iter(options)
         rows.seek(first)
         while rows.valid() and (key := rows.key()).startswith(prefix):

@@ -16,7 +16,7 @@ class NotAuthentic(ValueError):
 
 class Seal:
     def __init__(self, secret: bytes, history: str) -> None:
-        """The key is slow to derive, since the secret may be a password."""
+        """Derive the key with scrypt, which is slow on purpose: the secret may be a password."""
         salt = f"dejavox seal {history}".encode()
         self._cipher = AESSIV(hashlib.scrypt(secret, salt=salt, n=2**14, r=8, p=1, dklen=64))
 
