@@ -1,4 +1,4 @@
-"""Clients for the user's cluster, with its TLS and SASL, and failures put in plain words."""
+"""Creates Kafka clients with the user's TLS and SASL settings, and explains their failures."""
 
 import logging
 import re
@@ -22,12 +22,12 @@ from dejavox_streams.client.tokens import TokenRefused, Tokens, TokenUnavailable
 REQUEST_TIMEOUT_S = 30
 _ADDRESS = re.compile(r"(\[[^]]+\]|[^:/@\s]+)(:[0-9]{1,5})?")
 
-# Its failures are reported once, by `_failure`, and not again by Python's last-resort handler.
+# `_failure` reports aiokafka's errors, so Python's last-resort handler must not repeat them.
 logging.getLogger("aiokafka").addHandler(logging.NullHandler())
 
 
 class Unreachable(DejavoxError):
-    """No broker answered, which time may mend."""
+    """No broker answered, which may be temporary."""
 
 
 def client_options(settings: Settings) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def client_options(settings: Settings) -> dict[str, Any]:
 
 
 def new_producer(settings: Settings) -> AIOKafkaProducer:
-    """Idempotent, so that a retry never reorders a changelog."""
+    """Create a producer. It is idempotent, so that a retry never reorders a changelog."""
     return AIOKafkaProducer(
         **client_options(settings),
         enable_idempotence=True,
@@ -63,7 +63,10 @@ def new_producer(settings: Settings) -> AIOKafkaProducer:
 
 
 def new_reader(settings: Settings) -> AIOKafkaConsumer:
-    """In no group: it commits nothing and disturbs nobody. It starts at the oldest record."""
+    """Create a consumer that starts at the oldest record.
+
+    It joins no group, so it commits nothing and causes no rebalance.
+    """
     return AIOKafkaConsumer(
         **client_options(settings),
         auto_offset_reset="earliest",
@@ -89,7 +92,7 @@ async def producer(settings: Settings) -> AsyncIterator[AIOKafkaProducer]:
 
 @asynccontextmanager
 async def reader(settings: Settings, *topics: str) -> AsyncIterator[AIOKafkaConsumer]:
-    """Of every partition of those topics."""
+    """Open a consumer that is assigned every partition of these topics."""
     async with admin(settings) as client:
         found = await partition_counts(client)
     for topic in topics:
@@ -103,7 +106,7 @@ async def reader(settings: Settings, *topics: str) -> AsyncIterator[AIOKafkaCons
 async def until_end(
     consumer: AIOKafkaConsumer, *only: TopicPartition
 ) -> AsyncIterator[ConsumerRecord]:
-    """The records from the consumer's position to what is now the end."""
+    """Yield records from the consumer's position until it reaches the current end offsets."""
     ends = await consumer.end_offsets(only or list(consumer.assignment()))
     while behind := [tp for tp, end in ends.items() if await consumer.position(tp) < end]:
         for records in (await consumer.getmany(*behind, timeout_ms=200)).values():
@@ -112,7 +115,10 @@ async def until_end(
 
 
 async def partition_counts(client: AIOKafkaAdminClient) -> dict[str, int]:
-    """Of every topic that this user may see. Asking by name could make the broker create one."""
+    """Return the partition count of every topic that this user may see.
+
+    All topics are listed, because asking for one by name could make the broker create it.
+    """
     return {topic["topic"]: len(topic["partitions"]) for topic in await client.describe_topics()}
 
 
@@ -150,7 +156,7 @@ def _ssl_context(settings: Settings) -> ssl.SSLContext:
 
 
 class _Causes(logging.Handler):
-    """aiokafka logs why it could not connect, and raises only that it could not."""
+    """A log handler that captures why a connection failed. aiokafka's exception does not say."""
 
     cause: BaseException | None = None
 

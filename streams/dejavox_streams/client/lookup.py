@@ -14,7 +14,7 @@ from dejavox_streams.topics import Topic
 
 
 async def may(settings: Settings, right: str, topic: str) -> bool:
-    """Whether this user has that right. It may, on a topic that does not exist."""
+    """Return whether this user has that ACL right on the topic, which need not exist."""
     async with connection.admin(settings) as admin:
         return not await rights.lacking(admin, [Topic(topic, "", (right,), 1, {})], [])
 
@@ -27,7 +27,7 @@ async def read_all(settings: Settings, topic: str, take: Callable[[bytes, int], 
 
 
 async def records_at(settings: Settings, positions: Collection[Position]) -> list[Record]:
-    """Leaves out those that have been deleted or compacted away."""
+    """Fetch the records at these positions, except those that were deleted or compacted away."""
     found = []
     async with connection.admin(settings) as admin:
         topics = {p.topic for p in positions} & (await connection.partition_counts(admin)).keys()
@@ -51,7 +51,7 @@ async def records_at(settings: Settings, positions: Collection[Position]) -> lis
 
 
 def newest(settings: Settings, topic: str, count: int, since_ms: int = 0) -> Iterator[Record]:
-    """Up to `count` records from the ends of the partitions, with none from before `since_ms`.
+    """Yield up to `count` records from the ends of the partitions, none from before `since_ms`.
 
     They are fetched as they are asked for, so only a few are in memory at a time.
     """

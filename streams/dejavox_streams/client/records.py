@@ -1,4 +1,4 @@
-"""Kafka's records, as the first stage takes them."""
+"""Converts aiokafka's records into the `Record` that the first stage takes."""
 
 from aiokafka import ConsumerRecord
 
@@ -8,7 +8,10 @@ from dejavox_schemas.internal import Position
 
 
 def to_record(record: ConsumerRecord) -> Record:
-    """The producer chose the timestamp, so one that is absent or in the future means now."""
+    """Convert a consumer record.
+
+    The producer chose the timestamp, so a missing or future one is replaced by the current time.
+    """
     now = now_ms()
     received_ms = record.timestamp if 0 < (record.timestamp or 0) < now else now
     position = Position(record.topic, record.partition, record.offset)

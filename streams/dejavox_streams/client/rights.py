@@ -1,4 +1,4 @@
-"""What a worker may do on the cluster, as the broker tells it. Nothing is written to find out."""
+"""Asks the broker which ACL rights this user has, without writing anything to find out."""
 
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import (
@@ -81,7 +81,7 @@ class _Group(Request[_GroupQuestion]):  # type: ignore[misc]
 
 
 async def lacking(admin: AIOKafkaAdminClient, plan: list[Topic], groups: list[str]) -> list[str]:
-    """Each right that this user lacks, like `Read on the topic voice.queries`."""
+    """List the rights that this user lacks, like `Read on the topic voice.queries`."""
     wanted = {topic.name: topic.rights for topic in plan}
     found = []
     for code, name, _, _, granted in (await admin._send_request(_Metadata(list(wanted)))).topics:
@@ -106,5 +106,5 @@ async def _may_join(admin: AIOKafkaAdminClient, group: str) -> bool:
 
 
 def _denied(right: str, granted: int) -> bool:
-    """A negative number means that the broker does not say."""
+    """Return whether the bitmask `granted` lacks the right. A negative mask means unknown."""
     return granted >= 0 and not granted >> _BITS[right] & 1

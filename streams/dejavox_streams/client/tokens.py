@@ -22,11 +22,14 @@ _REFUSALS = (400, 401, 403)
 
 
 class TokenRefused(KafkaError):  # type: ignore[misc]
-    """The settings are wrong. Both errors are aiokafka's kind, which its clients can survive."""
+    """No token was obtained, because the settings are wrong.
+
+    This and `TokenUnavailable` subclass aiokafka's errors, which its clients can survive.
+    """
 
 
 class TokenUnavailable(KafkaConnectionError):  # type: ignore[misc]
-    """Time may mend it."""
+    """No token was obtained, for a reason that may be temporary."""
 
 
 class _Token(NamedTuple):
@@ -59,7 +62,11 @@ class Tokens(AbstractTokenProvider):  # type: ignore[misc]
                 raise DejavoxError(f"Cannot load oauth_ca: {error}.") from None
 
     async def token(self) -> str:
-        """It is renewed halfway through its life, and is used to its end if that fails."""
+        """Return a bearer token.
+
+        A token is renewed halfway through its life. If renewal is unavailable, it is used until it
+        expires.
+        """
         s, now = self._settings, time.time()
         key = (s.sasl, s.aws_region, s.oauth_url, s.oauth_scope, s.sasl_user, s.sasl_password)
         latest = _latest.get(key)
@@ -76,7 +83,7 @@ class Tokens(AbstractTokenProvider):  # type: ignore[misc]
         return self._settings.oauth_extensions
 
     async def _from_oauth(self) -> tuple[str, float]:
-        """The client credentials grant of RFC 6749."""
+        """Fetch a token and its lifetime in seconds, by RFC 6749's client credentials grant."""
         settings = self._settings
         assert settings.oauth_url
         client = (quote_plus(part or "") for part in (settings.sasl_user, settings.sasl_password))

@@ -1,4 +1,4 @@
-"""`/healthz`, `/readyz` and `/metrics`, and nothing else, served from a thread of their own."""
+"""Serves `/healthz`, `/readyz` and `/metrics`, and nothing else, from a separate thread."""
 
 import socket
 import threading
@@ -19,7 +19,11 @@ class Health:
     STALLED_AFTER_S = 60
 
     def __init__(self, beside: "Health | None" = None) -> None:
-        """A second worker in the process has its own health, whose stages the first reports."""
+        """Start tracking a worker's health.
+
+        A second worker in the process passes the first one's health as `beside`, which then reports
+        the stalled stages of both.
+        """
         self.ready = self.has_been_ready = self.queries_topic_is_missing = False
         self._is_stalled: dict[str, Callable[[], bool]] = beside._is_stalled if beside else {}
         self.progressed()
@@ -43,7 +47,7 @@ class Health:
         return faults + ["The queries topic is gone."] * self.queries_topic_is_missing
 
     def serve(self, listen: str) -> None:
-        """With a port alone, on loopback."""
+        """Start the HTTP server in a daemon thread. With a port and no host, it binds loopback."""
         metrics.READY.set_function(lambda: self.ready)
         metrics.PROGRESS.set_function(lambda: time.time() - self.quiet_s)
         metrics.NO_QUERIES_TOPIC.set_function(lambda: self.queries_topic_is_missing)

@@ -43,7 +43,7 @@ LATENCY = Histogram(
     buckets=(0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600, 3600),
 )
 
-# Prometheus's `increase` misses the first step of a series, so each is born at zero.
+# Prometheus's `increase` misses the first increment of a series, so each is initialised to zero.
 for _metric, *_values in (
     (RECORDS, ("scored", "unscorable", "rejected", "filtered", "result", "tombstone")),
     (DROPPED, Query.__struct_fields__[1:]),
@@ -65,7 +65,10 @@ def count_record(fingerprint: Fingerprint) -> None:
 
 
 def count_untrusted(cause: str, record: ConsumerRecord) -> None:
-    """Only the first of each cause is logged, since whoever wrote it could write millions."""
+    """Count an untrusted record that is skipped.
+
+    Only the first of each cause is logged, since whoever wrote it could write millions.
+    """
     counter = UNTRUSTED.labels(cause)
     if not _value(counter):
         log.warning(

@@ -39,7 +39,7 @@ async def create(admin: AIOKafkaAdminClient, topics: list[Topic], settings: Sett
 
 
 def durability(settings: Settings, brokers: int) -> tuple[int, dict[str, str]]:
-    """The replication factor, and the configuration that goes with it."""
+    """Return the replication factor, and the topic configuration that goes with it."""
     replication = settings.replication or min(3, brokers)
     return replication, {"min.insync.replicas": str(2 if replication >= 3 else 1)}
 
@@ -47,7 +47,10 @@ def durability(settings: Settings, brokers: int) -> tuple[int, dict[str, str]]:
 async def propose(
     admin: AIOKafkaAdminClient, topics: list[Topic], settings: Settings
 ) -> tuple[list[NewTopic], list[str]]:
-    """The topics as the cluster would take them, and its reasons for what it would not take."""
+    """Use dry runs to find a configuration of each topic that the cluster would accept.
+
+    Returns the topics, and the cluster's reasons for the settings that it refused.
+    """
     replication, durable = durability(settings, len((await admin.describe_cluster())["brokers"]))
     proposed, reasons = [], list[str]()
     for topic in topics:
@@ -74,7 +77,7 @@ async def propose(
 async def _ask_to_create(
     admin: AIOKafkaAdminClient, topics: list[NewTopic], *, dry_run: bool = False
 ) -> str | None:
-    """Returns the broker's reason, if a policy refuses."""
+    """Send a request to create topics. Return the broker's reason if a policy refuses a dry run."""
     answer = await admin.create_topics(topics, validate_only=dry_run)
     for name, code, message in answer.topic_errors:
         if code and for_code(code) is not TopicAlreadyExistsError:

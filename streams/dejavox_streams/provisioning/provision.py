@@ -29,9 +29,9 @@ START_AFRESH = "give this deployment a new --name, and a new --state folder"
 async def create_topics(
     settings: Settings, known: Deployment | None, *, may_shorten: bool = False
 ) -> Survey:
-    """Create what is missing, and bring retention as near to the window as the cluster allows.
+    """Create missing topics, and bring retention as near to the window as the cluster allows.
 
-    Shortening it would delete history, so once there is any, that takes `may_shorten`.
+    Shortening retention deletes history, so for an existing deployment it requires `may_shorten`.
     """
     async with connection.admin(settings) as admin:
         found = await survey_topics(admin, settings, known)
@@ -53,7 +53,7 @@ async def create_topics(
             }
             is_longer = retention_ms(topic.config | actual) > retention_ms(topic.config)
             if known and is_longer and not may_shorten:
-                if "window" not in known.shared:  # The topics are the only record of format 1's.
+                if "window" not in known.shared:  # Format 1 did not store its window.
                     raise DejavoxError(
                         f"The private topics keep records for longer than a window of "
                         f"{settings.window} needs. If that is the right window, `dejavox topics "
@@ -82,7 +82,7 @@ async def create_topics(
 
 
 async def unusable_topics(settings: Settings) -> list[str]:
-    """The optional topics that are missing, or that this user lacks a right on. Each is logged."""
+    """Log and return the optional topics that are missing, or that this user lacks a right on."""
     unusable = []
     async with connection.admin(settings) as admin:
         counts = await connection.partition_counts(admin)

@@ -23,7 +23,7 @@ _SET_ON_THE_TOPIC = 1
 
 @dataclass(frozen=True)
 class Survey:
-    """The cluster's topics, beside the plan."""
+    """The cluster's actual topics, compared with the plan."""
 
     plan: list[Topic]
     missing: list[Topic]
@@ -31,7 +31,7 @@ class Survey:
     actual: dict[str, Config]
     """The whole configuration of each private topic that exists."""
     own: dict[str, Config]
-    """The part of that which is set on the topic itself."""
+    """The part of each configuration in `actual` that is set on the topic itself."""
 
     @property
     def judgement(self) -> Judgement:
@@ -39,13 +39,13 @@ class Survey:
         return Judgement(*([line for one in each for line in one[part]] for part in range(3)))
 
     def log(self) -> None:
-        """Say how long data really stays, wherever that is not as planned."""
+        """Log how long data is really retained, wherever that is not as planned."""
         for line in (*self.judgement.risks, *self.judgement.notes):
             log.warning("%s", line)
 
     @property
     def message_bytes(self) -> float:
-        """The largest record that every private topic takes."""
+        """The size of the largest record that every private topic accepts."""
         return min(float(c.get("max.message.bytes", "inf")) for c in self.actual.values())
 
     @property

@@ -1,4 +1,4 @@
-"""Settles a topic's configuration with a cluster that may refuse some of it, and judges the result.
+"""Negotiates a topic's configuration with a cluster that may refuse parts, and checks the result.
 
 Managed services put floors and caps on settings, or fix them. A topic need not be as planned. It
 need only take the records and keep them for the window.
@@ -13,7 +13,7 @@ from dejavox_streams.topics import Topic
 
 Config = dict[str, str]
 Attempt = Callable[[Config], Awaitable[str | None]]
-"""Offers a configuration to the broker. Returns its reason, if it refuses."""
+"""A function that offers a configuration to the broker, and returns its reason if it refuses."""
 
 SMALLEST_MESSAGE_BYTES = 1_000_000
 
@@ -28,26 +28,27 @@ _FOR_EVER_MS = (365 * _DAY_MS, 90 * _DAY_MS, 30 * _DAY_MS, 7 * _DAY_MS)
 class Settled(NamedTuple):
     config: Config
     reasons: list[str]
-    """The broker's, for each setting that is not as wanted."""
+    """The broker's reason for each wanted setting that it refused."""
 
 
 class Judgement(NamedTuple):
-    """Sentences about one topic."""
+    """The problems with a topic's configuration, as sentences for the user, by severity."""
 
     faults: list[str]
-    """A worker cannot run."""
+    """Problems that keep a worker from running."""
     risks: list[str]
-    """A worker runs, but could lose history."""
+    """Problems with which a worker runs, but could lose history."""
     notes: list[str]
-    """Data stays for longer than it need."""
+    """Lesser differences from the plan, such as data that is retained for longer than needed."""
 
 
 async def settle(
     wanted: Config, base: Config, attempt: Attempt, actual: Config | None = None
 ) -> Settled:
-    """Brings each setting in turn as near to `wanted` as is allowed. `base` must be allowed.
+    """Bring each setting in turn as near to `wanted` as the cluster allows.
 
-    `actual` has the values in force, if they are known. None of them is exchanged for a worse one.
+    `base` must be a configuration that it accepts. `actual` has the values in force, if they are
+    known. None of them is exchanged for a worse one.
     """
     config, reasons = dict(base), []
     for key, ideal in wanted.items():
@@ -64,7 +65,10 @@ async def settle(
 
 
 def _distance(key: str, value: str, ideal: str) -> tuple[bool, float]:
-    """Too little of anything is worse than too much, and more room for a record does no harm."""
+    """Return a sort key for how far a setting's value is from the ideal. Lower is better.
+
+    Too little of anything is worse than too much, and a larger `max.message.bytes` does no harm.
+    """
     if value == ideal or key == "cleanup.policy":
         return value != ideal, 0
     amount, best = (math.inf if text == "-1" else int(text) for text in (value, ideal))
@@ -74,7 +78,7 @@ def _distance(key: str, value: str, ideal: str) -> tuple[bool, float]:
 
 
 def choices(key: str, ideal: str) -> list[str]:
-    """The values to try for one setting, best first."""
+    """Return the values to try for one setting, best first."""
     others: list[int] = []
     if (key, ideal) == ("retention.ms", "-1"):
         others = list(_FOR_EVER_MS)
@@ -87,7 +91,10 @@ def choices(key: str, ideal: str) -> list[str]:
 
 
 def judge(topic: Topic, actual: Mapping[str, str]) -> Judgement:
-    """A setting that the broker does not show is taken to be as planned."""
+    """Compare a topic's actual configuration with the plan, and list the problems.
+
+    A setting that the broker does not show is assumed to be as planned.
+    """
     found, name, config = Judgement([], [], []), topic.name, topic.config | dict(actual)
     if "compact" in config["cleanup.policy"]:
         found.faults.append(
@@ -130,7 +137,10 @@ def retention_ms(config: Mapping[str, str]) -> float:
 
 
 def _stay_ms(config: Mapping[str, str]) -> float:
-    """A segment is deleted only once its newest record is due."""
+    """Return the longest time that a record can stay in the topic.
+
+    That is `retention.ms + segment.ms`: a segment is deleted only once its newest record expires.
+    """
     return retention_ms(config) + int(config.get("segment.ms", 0))
 
 

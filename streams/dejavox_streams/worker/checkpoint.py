@@ -1,4 +1,7 @@
-"""At-least-once delivery. An input's offset is committed only when all that it led to is safe."""
+"""Checkpoints, which give at-least-once delivery.
+
+An input's offset is committed only when all of its outputs and state changes are durable.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -26,13 +29,16 @@ class Sender(Protocol):
 
 class Group(Protocol):
     async def confirm_membership(self) -> None:
-        """Raise if the consumer group has gone on without this worker."""
+        """Raise if the consumer group has rebalanced without this worker."""
 
     async def commit_offsets(self, offsets: Mapping[TP, int]) -> None: ...
 
 
 class Checkpoint:
-    """The worker runs it every second, before it gives up partitions, and as it stops."""
+    """The procedure that makes a worker's outputs, state and offsets durable, in that order.
+
+    The worker runs it every second, before it gives up partitions, and as it stops.
+    """
 
     def __init__(
         self,
@@ -41,7 +47,10 @@ class Checkpoint:
         sender: Sender,
         group: Group,
     ) -> None:
-        """`finished` is live: it has the offset that may be committed for each input."""
+        """Keep references to the parts of the worker that a checkpoint uses.
+
+        `finished` is a live mapping from each input partition to the offset that may be committed.
+        """
         self._finished, self._changelogs = finished, changelogs
         self._sender, self._group = sender, group
         self._running = asyncio.Lock()

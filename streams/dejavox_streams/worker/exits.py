@@ -1,4 +1,4 @@
-"""How a worker ends. Every failure has one cure: stop before anything else is committed."""
+"""Exits or restarts a worker. On any failure, it stops before anything else is committed."""
 
 import logging
 import multiprocessing
@@ -21,11 +21,11 @@ _told_to_stop = threading.Event()
 
 
 class Interrupted(Exception):
-    """The worker lost its place through no fault of its settings or its input."""
+    """A temporary failure, not caused by settings or input, after which the worker restarts."""
 
 
 def exit_or_restart(error: BaseException) -> NoReturn:
-    """End the process now. If the cause may pass, the same command starts again in its place."""
+    """End the process immediately. If the error may be temporary, re-execute the same command."""
     if isinstance(error, Damaged):
         error = _discard(error)
     may_pass = isinstance(error, Interrupted | CommitFailedError | KafkaTimeoutError | TimeoutError)
@@ -49,7 +49,7 @@ def _discard(damage: Damaged) -> Interrupted:
 
 
 def exit_within(seconds: float) -> None:
-    """Exit cleanly by then, even if a broker that is away keeps the last commit waiting."""
+    """Schedule a clean exit after `seconds`, even if an unreachable broker blocks the commit."""
     _told_to_stop.set()
     timer = threading.Timer(seconds, _exit_cleanly)
     timer.daemon = True

@@ -1,4 +1,4 @@
-"""The records that have been fetched and not yet finished, in place of Faust's acknowledgements.
+"""Queues the records that are fetched and not yet finished, in place of Faust's acknowledgements.
 
 Faust drops queued events, acknowledges ones that it skips or that raise, and its commits stick at
 gaps. So an event only tells an agent to look here, and no record can be passed over.
@@ -36,7 +36,10 @@ class FetchedBatch:
     tp: TP
     records: list[ConsumerRecord]
     next_offset: int
-    """May be past the last record: transaction markers and aborted records take up offsets."""
+    """The offset at which the next fetch begins.
+
+    It may be well past the last record: transaction markers and aborted records take up offsets.
+    """
 
     @property
     def size(self) -> int:
@@ -52,30 +55,33 @@ class PartitionQueue:
     records: deque[ConsumerRecord] = field(default_factory=deque)
     size: int = 0
     used_s: float = 0
-    """How much more time it has had than the waiting partition that has had least."""
+    """The partition's processing time, minus that of the waiting partition that has had least."""
     is_held: bool = False
-    """Its state is not ready, so its records wait."""
+    """Whether the partition's records must wait, because its state is not ready."""
     is_previewed: bool = False
-    """Its records are tried on part of its state. They will be read again, and not committed."""
+    """Whether records are being processed against incomplete state.
+
+    Their offsets are not committed, and they will be read again.
+    """
 
     @property
     def next_offset(self) -> int:
-        """Of the first record that has not been finished."""
+        """The offset of the first record that has not been finished."""
         offset: int = self.records[0].offset if self.records else self.end_offset
         return offset
 
 
 @dataclass
 class Slice:
-    """Records that an agent may work on. It need finish only the first few."""
+    """A batch of records that an agent may work on. The agent may stop after the first few."""
 
     records: list[ConsumerRecord]
     done: int = 0
     has_failed: bool = False
-    """The stage gave up on these records, so it is not getting its work done."""
+    """Whether the stage gave up on these records, which does not count as progress."""
 
     def until_time_is_up(self) -> Iterator[ConsumerRecord]:
-        """A record counts as done once it has been yielded."""
+        """Yield records until the slice's time is up. A record counts as done once yielded."""
         deadline = time.monotonic() + _SLICE_S
         for record in self.records:
             self.done += 1
@@ -92,7 +98,7 @@ class Inputs:
         self.finished: dict[TP, int] = {}
         """For each partition, the offset that may be committed."""
         self.is_open = False
-        """False from the start of a rebalance until the inputs have been sought."""
+        """Whether records are handed out. False from the start of a rebalance until the seek."""
         self.on_open: list[Callable[[], object]] = []
         self.on_finished: list[Callable[[], object]] = []
         self._closed_for_good = False
@@ -101,7 +107,7 @@ class Inputs:
         return {tp: q for waiting in self.topics.values() for tp, q in waiting.queues.items()}
 
     def open(self, starts: Mapping[TP, int]) -> None:
-        """Hand out what is fetched from now on, which begins at those offsets."""
+        """Start handing out records, given the offset at which each partition's fetches begin."""
         if not (self._closed_for_good or self.is_open):
             self.reset()
             for tp, offset in starts.items():
@@ -111,17 +117,17 @@ class Inputs:
                 callback()
 
     def close_for_good(self) -> None:
-        """The worker is stopping, so a rebalance that ends later must not start the agents."""
+        """Close the inputs at shutdown, so that no later rebalance can start the agents."""
         self.is_open, self._closed_for_good = False, True
 
     async def close(self) -> None:
-        """Hand out nothing more, and wait for the agents to finish what they have."""
+        """Stop handing out records, and wait for the agents to finish their current slices."""
         self.is_open = False
         while any(waiting.in_hand for waiting in self.topics.values()):
             await asyncio.sleep(0.005)
 
     def reset(self) -> None:
-        """Forget everything. What was not committed is fetched again."""
+        """Discard all queued records and finished offsets. Uncommitted ones are fetched again."""
         self.finished.clear()
         for waiting in self.topics.values():
             waiting.queues = {}
@@ -138,7 +144,7 @@ class InputQueue:
 
     @property
     def stalled_s(self) -> float:
-        """How long the stage has had work in front of it, and got none of it done."""
+        """The seconds for which the stage has had work and has finished none of it."""
         return 0 if self._stuck_since is None else time.monotonic() - self._stuck_since
 
     def add(self, batch: FetchedBatch) -> None:
@@ -149,7 +155,10 @@ class InputQueue:
             self._note_position(batch.tp, queue)
 
     async def has_work(self) -> bool:
-        """Let the other tasks run, and wait for as long as all that is left is held."""
+        """Yield to other tasks, and return whether any record is ready to be processed.
+
+        If the only records left are in held partitions, this waits for them.
+        """
         self.agent_is_awake = True
         await asyncio.sleep(0)
         while self._inputs.is_open and any(queue.records for queue in self.queues.values()):
@@ -192,7 +201,10 @@ class InputQueue:
         return records
 
     def _finish(self, records: list[ConsumerRecord], busy_s: float) -> None:
-        """A slice ends after the record that overruns its time, so that one pays for the excess."""
+        """Dequeue finished records, and charge the slice's time to their partitions.
+
+        A slice ends after the record that overruns its time, so that record is charged the excess.
+        """
         metrics.BUSY.labels(self.stage).inc(busy_s)
         latency, now = metrics.LATENCY.labels(self.stage), time.time()
         shared_s = min(busy_s, len(records) * _SLICE_S)

@@ -1,4 +1,4 @@
-"""Sends that are watched until the broker has them. Faust's producer ignores their errors."""
+"""Sends records and tracks their acknowledgements, since Faust's producer ignores send errors."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ log = logging.getLogger("dejavox")
 
 
 class Outbox:
-    """A send that fails ends the process, so that nothing which depends on it is committed."""
+    """A sender that ends the process if a send fails, so that nothing depending on it commits."""
 
     def __init__(self, producer: AIOKafkaProducer) -> None:
         self._producer = producer

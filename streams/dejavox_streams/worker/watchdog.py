@@ -35,8 +35,8 @@ class Watchdog:
             self._measure_lag(has_state=has_state)
         if health.has_been_ready:
             self._look_for_queries_topic()
-        # Ticks keep a worker with state moving. One with none may simply be idle. And a rebalance
-        # waits for a stage that has work in hand, whose own health is watched apart.
+        # Two cases count as progress. A busy stage holds up a rebalance, but has its own stall
+        # check. Ticks keep a worker with state moving, but one with no state may simply be idle.
         is_busy = any(waiting.in_hand for waiting in self._inputs.topics.values())
         if is_busy or (health.ready and not has_state):
             health.progressed()

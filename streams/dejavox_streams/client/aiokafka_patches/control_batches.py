@@ -1,8 +1,9 @@
-"""aiokafka 0.14 raises on an empty control batch, at every fetch, and so stops for good.
+"""Patches aiokafka 0.14 to skip an empty control batch.
 
-The log cleaner leaves one in a compacted, transactional topic after a producer restarts in the
-middle of a transaction. Kafka's Java client and librdkafka pass over it. Importing this module
-makes every consumer in the process do the same.
+Unpatched, it raises on one at every fetch, and so never advances. The log cleaner leaves one in a
+compacted, transactional topic after a producer restarts in the middle of a transaction. Kafka's
+Java client and librdkafka skip it. Importing this module makes every consumer in the process do the
+same.
 """
 
 from typing import Any

@@ -1,7 +1,8 @@
-"""aiokafka 0.14 takes a broker's refusal of a bearer token for a success, and then sees a hang-up.
+"""Patches aiokafka 0.14 to report why a broker refused a bearer token.
 
-RFC 7628 has the client acknowledge the refusal, after which the broker gives its reason. Importing
-this module makes every client in the process do so.
+Unpatched, it takes the refusal for a success, and then sees the connection close. RFC 7628 has the
+client acknowledge the refusal, after which the broker gives its reason. Importing this module makes
+every client in the process do so.
 """
 
 from aiokafka.conn import OAuthAuthenticator

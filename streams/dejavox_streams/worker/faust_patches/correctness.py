@@ -1,6 +1,7 @@
-"""Without these, Faust skips records, reads ones that were aborted, or cannot reach the cluster.
+"""The patches to Faust that a worker needs in order to be correct.
 
-Faust's own producer and commits are not patched but switched off: `checkpoint.py` does their work.
+Without them, Faust skips records, reads aborted ones, or cannot reach the cluster. Faust's own
+producer and commits are not patched but switched off: `checkpoint.py` does their work.
 """
 
 from collections.abc import Awaitable, Callable, Mapping
@@ -51,18 +52,24 @@ class App(speed.BatchingApp):
 
     @override
     def _create_directories(self) -> None:
-        """Faust would make a data folder wherever the worker was started, or fail if it cannot."""
+        """Do nothing.
+
+        Faust would make a data folder wherever the worker was started, or fail if it cannot.
+        """
 
     @override
     def _new_transport(self) -> "Transport":
-        """Faust would look its driver up by the broker's URL, and so use none of these patches."""
+        """Create the patched transport.
+
+        Faust would look its driver up by the broker's URL, and so use none of these patches.
+        """
         return Transport(self.conf.broker, self)
 
     @override
     def on_rebalance_end(self) -> None:
-        """Open the inputs, now that they have been sought and Faust has cleared its queues.
+        """Open the inputs, once the consumer has done its seek and Faust has cleared its queues.
 
-        Faust itself resumes them before it has sought them, and so skips records.
+        Faust itself resumes them before the seek, and so skips records.
         """
         super().on_rebalance_end()
         assert isinstance(self.consumer, Consumer)
@@ -87,11 +94,14 @@ class ConsumerThread(speed.BatchingThread):
         super().__init__(*arguments, **options)
         self._reached: dict[TP, int] = {}
         self.starts: dict[TP, int] = {}
-        """The offsets that the inputs were last sought to."""
+        """The offset of each input partition at the last seek."""
 
     @override
     def _create_worker_consumer(self, transport: Any) -> AIOKafkaConsumer:
-        """Faust's has neither our TLS and SASL settings nor, by default, `read_committed`."""
+        """Create the aiokafka consumer.
+
+        Faust's own has neither our TLS and SASL settings nor, by default, `read_committed`.
+        """
         return AIOKafkaConsumer(
             **connection.client_options(self.app.dejavox_settings),
             **speed.CONSUMER_OPTIONS,
@@ -108,7 +118,7 @@ class ConsumerThread(speed.BatchingThread):
     async def _fetch_records(
         self, consumer: Any, active_partitions: Any, timeout: Any = None, max_records: Any = None
     ) -> Any:
-        """Add an empty batch for a partition that has moved only past transaction markers.
+        """Fetch, adding an empty batch for a partition that moved only past transaction markers.
 
         Without it, commits would never reach the end.
         """
@@ -123,12 +133,18 @@ class ConsumerThread(speed.BatchingThread):
 
     @override
     async def seek_to_committed(self) -> Mapping[TP, int]:
-        """Faust starts a new group at the oldest query, however far outside the window that is."""
+        """Seek the inputs with `_seek_inputs`, on the consumer's thread.
+
+        Faust would start a new group at the oldest query, however far outside the window that is.
+        """
         sought: Mapping[TP, int] = await self.call_thread(self._seek_inputs)
         return sought
 
     async def _seek_inputs(self) -> Mapping[TP, int]:
-        """With no commit, users' topics are read from one window back, and ours from the start."""
+        """Seek each input partition to its committed offset.
+
+        With no commit, users' topics are read from one window back, and ours from the start.
+        """
         consumer, settings = self._ensure_consumer(), self.app.dejavox_settings
         inputs = [tp for tp in consumer.assignment() if tp.topic in self.app.inputs.topics]
         starts = {tp: await consumer.committed(tp) for tp in inputs}
@@ -149,9 +165,10 @@ class ConsumerThread(speed.BatchingThread):
 
     @override
     def verify_event_path(self, now: float, tp: TP) -> None:
-        """Faust's check crashes the worker if a partition's offset is being reset just then.
+        """Do nothing, in place of Faust's check for stalled partitions.
 
-        That happens when retention passes the position. `watchdog` looks for stalls instead.
+        That check crashes the worker if a partition's offset is being reset just then, which
+        happens when retention passes the position. `watchdog` looks for stalls instead.
         """
 
 
@@ -169,12 +186,12 @@ class Consumer(speed.BatchingConsumer):
 
     @override
     def _new_consumer_thread(self) -> ConsumerThread:
-        """Faust has no setting for the class of this thread."""
+        """Create the patched consumer thread, since Faust has no setting for its class."""
         return ConsumerThread(self, loop=self.loop, beacon=self.beacon)
 
     @override
     async def on_partitions_revoked(self, revoked: set[TP]) -> None:
-        """Finish and commit what is in hand while the partitions are still this worker's."""
+        """Finish and commit the work in progress while this worker still owns the partitions."""
         self.app.inputs.is_open, self._assignment_token = False, None
         await super().on_partitions_revoked(revoked)
         await self.app.before_revoking()
@@ -189,14 +206,20 @@ class Consumer(speed.BatchingConsumer):
 
     @override
     async def perform_seek(self) -> None:
-        """Note the assignment that the seek began under. Only that one's inputs may be opened."""
+        """Seek, and record the assignment that the seek began under.
+
+        Only that assignment's inputs may be opened.
+        """
         token = self._assignment_token
         await super().perform_seek()
         self._sought_under = token
 
     @override
     async def _getmany(self, active_partitions: Any, timeout: float) -> Any:
-        """aiokafka reads an empty set of partitions as "all", and Faust discards what it gets."""
+        """Fetch from the partitions that are readable, which may change during the fetch.
+
+        aiokafka reads an empty set of partitions as "all", and Faust discards what it gets.
+        """
         return await super()._getmany(_Readable(self), timeout)
 
     def open_inputs(self) -> None:
@@ -206,7 +229,7 @@ class Consumer(speed.BatchingConsumer):
             self._fetch_if_room()
 
     async def confirm_membership(self) -> None:
-        """Commit a partition's offset again, which fails if the group has gone on without us."""
+        """Raise if the group has rebalanced without this worker, by recommitting one offset."""
         topics = Topics(self.app.dejavox_settings)
         stateful = (topics.postings, topics.matches)
         partition = TopicPartition(*next(tp for tp in self.assignment() if tp.topic in stateful))
@@ -218,7 +241,11 @@ class Consumer(speed.BatchingConsumer):
         await self._thread.call_thread(commit_again)
 
     async def commit_offsets(self, offsets: Mapping[TP, int]) -> None:
-        """A commit that a rebalance or an outage defeats costs only some work done twice."""
+        """Commit the offsets that have changed.
+
+        A failure due to a rebalance or an outage is ignored: it only causes some work to be done
+        twice.
+        """
         changed = {
             tp: offset for tp, offset in offsets.items() if self._committed.get(tp) != offset
         }
@@ -234,11 +261,11 @@ class Consumer(speed.BatchingConsumer):
             self._committed |= changed
 
     def knows_of(self, topic: str) -> bool:
-        """As of the last metadata, which is asked for every few seconds."""
+        """Return whether the topic is in the metadata, which is refreshed every few seconds."""
         return bool(self._thread._ensure_consumer().partitions_for_topic(topic))
 
     def end_of(self, tp: TP) -> int:
-        """As of the last fetch."""
+        """Return the partition's high-water mark as of the last fetch, or 0 if it is unknown."""
         try:
             return self.highwater(tp) or 0
         except AssertionError:  # A rebalance has just begun, in the other thread.

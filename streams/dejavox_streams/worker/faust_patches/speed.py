@@ -1,4 +1,4 @@
-"""Records travel in batches, and fetching stops while an agent has enough waiting."""
+"""The patches that make Faust pass records in batches, and stop fetching when queues are full."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -16,7 +16,7 @@ _FETCH_BYTES = 8 * 2**20
 CONSUMER_OPTIONS = {
     "fetch_max_wait_ms": 50,  # Faust's 1,500 leaves a worker idle two thirds of the time.
     "fetch_max_bytes": _FETCH_BYTES,
-    "session_timeout_ms": 8_000,  # Faust's default is a blind minute after a crash.
+    "session_timeout_ms": 8_000,  # With Faust's default, a crash goes unnoticed for a minute.
     "heartbeat_interval_ms": 500,  # This is how soon a worker hears of a rebalance.
     "metadata_max_age_ms": 10_000,
 }
@@ -35,7 +35,7 @@ class BatchingThread(driver.AIOKafkaConsumerThread):
     async def _fetch_records(
         self, consumer: Any, active_partitions: Any, timeout: Any = None, max_records: Any = None
     ) -> Any:
-        """Returns a `FetchedBatch` for each partition that has records."""
+        """Fetch records, and return a `FetchedBatch` for each partition that has any."""
         self.throttle()
         records = await super()._fetch_records(consumer, active_partitions, timeout, max_records)
         batches = [
@@ -47,7 +47,7 @@ class BatchingThread(driver.AIOKafkaConsumerThread):
         return batches
 
     def throttle(self, arriving: Iterable[FetchedBatch] = ()) -> None:
-        """Stop fetching a partition that has its share waiting, which bounds memory.
+        """Pause each partition whose queue is full and resume the others, which bounds memory.
 
         Faust counts events however large they are, and its own pause stops no fetching.
         """
@@ -60,7 +60,7 @@ class BatchingThread(driver.AIOKafkaConsumerThread):
             (state.resume if has_room else state.pause)()
 
     def partition_states(self) -> list[tuple[TP, Any]]:
-        """aiokafka's own record of each assigned partition."""
+        """Return each assigned partition with aiokafka's internal state for it."""
         subscription = self._ensure_consumer()._subscription.subscription
         assignment = subscription and subscription.assignment
         if not assignment:
@@ -73,7 +73,10 @@ class BatchingConsumer(driver.Consumer):
 
     @override
     async def _getmany(self, active_partitions: Any, timeout: float) -> Any:
-        """An event costs Faust 175 µs, so a topic gets one only if its agent has to be woken."""
+        """Queue the fetched batches, and return one for each topic whose agent must be woken.
+
+        An event costs Faust 175 µs, so an agent that is already awake gets none.
+        """
         batches: Any = await super()._getmany(active_partitions, timeout)
         events = {}
         for batch in batches:
@@ -85,7 +88,10 @@ class BatchingConsumer(driver.Consumer):
 
     @override
     def _to_message(self, tp: TP, record: FetchedBatch) -> ConsumerMessage:
-        """An event holds all that waits in its topic, at an offset that Faust will not filter."""
+        """Build a wake-up event whose value is the topic's whole `InputQueue`.
+
+        Its offset is one that Faust will not filter out.
+        """
         value: Any = self.app.inputs.topics[tp.topic]
         offset, generation = record.next_offset, self.app.consumer_generation_id
         return ConsumerMessage(
