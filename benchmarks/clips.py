@@ -76,6 +76,6 @@ def _close_call_snr(x, rng):
 
     for snr_db in np.arange(20, -30, -0.25):
         scores = [align(noisy(snr_db), noisy(snr_db)).score for _ in range(12)]
-        if np.quantile(scores, 0.75) < Rules().match_score:
+        if np.quantile(scores, 0.75) < Rules().thresholds.match_score:
             return snr_db
     raise AssertionError("no noise makes close calls of this clip")

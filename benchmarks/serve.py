@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import clips, kafka
 from benchmarks.measure import Row
-from dejavox.runtime.decoder_pool import usable_cores
+from dejavox.runtime.decoders import usable_cores
 from dejavox.settings import Settings
 from tests.serve.server import Server
 

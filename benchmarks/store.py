@@ -10,15 +10,14 @@ from msgspec.structs import replace
 
 from benchmarks import clips
 from benchmarks.measure import Row, cpu_ms, interleaved_ms
-from dejavox import thresholds
 from dejavox.audio.wav import to_wav
 from dejavox.lab.bench import LabFingerprinter
 from dejavox.rules import Rules
-from dejavox.runtime.embedded import Embedded
+from dejavox.runtime.engine import Engine
 from dejavox.runtime.topology import Partitioning
 from dejavox.stages import hashing
 from dejavox.stages.cluster.stage import ClusterStage
-from dejavox.stages.keys import Keys
+from dejavox.stages.hashing import Keys
 from dejavox.state.memory import MemoryStore
 from dejavox.state.rocks import RocksStore
 from dejavox.state.seal import Seal
@@ -77,7 +76,9 @@ class Crowd:
         """
         sharing = self._by_key.get(anchored.key, [])
         rate = (len(sharing) / len(self.postings) + self._mean[anchored.kind]) / 2
-        for n in range(min(self._rng.poisson(rate * queries), 2 * thresholds.KEY_BUCKET_ROWS)):
+        for n in range(
+            min(self._rng.poisson(rate * queries), 2 * _RULES.thresholds.key_bucket_rows)
+        ):
             posting = self.postings[self._rng.integers(len(self.postings))]
             posting, own = sharing[n] if n < len(sharing) else (posting, posting.anchored_keys[0])
             keys = [replace(own, key=anchored.key)]
@@ -158,7 +159,7 @@ def _cost(what, speech, crowd, tables, fingerprinter):
         _fill_buckets([fingerprinter(wav) for wav, _ in timed], count, crowd, table)
     while cpu_ms(time.sleep, [1]) > 50:  # Until RocksDB's threads have finished compacting.
         pass
-    runs = [Embedded(_RULES, lambda: _NOW_MS, table) for table in tables.values()]
+    runs = [Engine(_RULES, lambda: _NOW_MS, table) for table in tables.values()]
     small, large = interleaved_ms(
         *((lambda q, run=run: run.check(fingerprinter(q[0], speaker=q[1])), timed) for run in runs)
     )
@@ -179,7 +180,7 @@ def _fill_buckets(fingerprints, queries, crowd, table):
 
 def _slow_attacks(tenant, stolen, crowd, table, fingerprinter):
     """Of the genuine queries in between, only those that land in the attack's buckets matter."""
-    run, caught = Embedded(_RULES, lambda: _NOW_MS, table), []
+    run, caught = Engine(_RULES, lambda: _NOW_MS, table), []
     for a, x in enumerate(stolen):
         attack = [
             fingerprinter(copy, speaker=f"victim{tenant}-{a}-{n * (a % 2)}")
@@ -201,7 +202,7 @@ def campaign(scratch, scale):
     fingerprinter, count, alerts = LabFingerprinter(_RULES, 0), int(100_000 * scale), []
     fingerprints = [fingerprinter(x, speaker="victim") for x in probes(clips.originals()[0], 50)]
     store = RocksStore(scratch / "campaign")
-    run = Embedded(_RULES, lambda: _NOW_MS, new_table(store))
+    run = Engine(_RULES, lambda: _NOW_MS, new_table(store))
     for n in range(count):
         model = fingerprints[n % 50]
         run.check(replace(model, posting=renamed(model.posting, f"q{n}")))

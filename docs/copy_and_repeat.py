@@ -16,6 +16,7 @@ from dejavox.explain.evidence import between
 from dejavox.features import signature
 from dejavox.features.analysis import analyse
 from dejavox.features.fbank import FRAMES_PER_SECOND, fbank
+from dejavox.thresholds import DEFAULT
 
 
 def loudest_part(path):
@@ -32,7 +33,7 @@ clips = {"A recording": first, "A copy: noise, then G.711": copy, "The same pers
 figure = Figure(figsize=(9, 6.4), layout="constrained")
 grid = figure.subplots(3, 3, sharey="row")
 for (title, clip), (top, middle, bottom) in zip(clips.items(), grid.T, strict=True):
-    energies, evidence = fbank(clip), between(clip, first)
+    energies, evidence = fbank(clip), between(clip, first, DEFAULT)
     place = {"origin": "lower", "aspect": "auto", "interpolation": "nearest"}
     place["extent"] = (0, len(energies) / FRAMES_PER_SECOND, 0, 64)
     top.imshow(10 * np.log10(energies / energies.max() + 1e-6).T, cmap="Greys", **place)

@@ -34,7 +34,8 @@ def attach(worker: Worker, campaigns: TableStores[CampaignStage], allow_list: Al
         await worker.send_ticks(campaigns.stream)
 
     def beat_on_ticks(place: Place, parcel: Parcel) -> None:
-        if place == Place(campaigns.stream, 0) and isinstance(tick := parcel.messages[0], Tick):
-            beats.extend(heartbeat.beat(tick, parcel.sent_ms))
+        match parcel.messages:
+            case [Tick() as tick] if place == Place(campaigns.stream, 0):
+                beats.extend(heartbeat.beat(tick, parcel.sent_ms))
 
     worker.on_parcel = beat_on_ticks

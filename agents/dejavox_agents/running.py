@@ -28,7 +28,11 @@ _STOP_WITHIN_S = 8
 
 
 async def run_worker(settings: Settings) -> None:
-    health, stop, allow_list = Health(), asyncio.Event(), AllowList(settings.allow)
+    health, stop, allow_list = (
+        Health(),
+        asyncio.Event(),
+        AllowList(settings.allow, settings.rules.thresholds),
+    )
     # The fetching and decoding threads each need the GIL briefly, and would wait 5 ms for it.
     sys.setswitchinterval(0.001)
     if settings.listen:

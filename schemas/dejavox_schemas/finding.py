@@ -81,3 +81,8 @@ class Finding(Struct, frozen=True):
         """Whether somebody should be told. A low finding, progress or a close pages nobody."""
         is_news = self.activity is not Activity.CLOSE and not self.is_progress
         return self.severity > Severity.LOW and is_news
+
+    @property
+    def is_withdrawal(self) -> bool:
+        """Whether this alert closes a finding that turned out to be mistaken."""
+        return self.activity is Activity.CLOSE and self.severity is Severity.INFORMATIONAL

@@ -9,10 +9,11 @@ from enum import IntEnum
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dejavox_schemas.public import Verdict
 
-FORMAT = 2
+FORMAT = 3
 """The version of these records, of the stored rows, and of the fingerprints inside both."""
 
 
@@ -72,8 +73,13 @@ class QueryInfo(Struct, frozen=True, array_like=True):
 
     @property
     def order(self) -> tuple[int, int]:
-        """Sorts queries by time, and by offset where their times are equal."""
+        """The key that sorts queries by time, and by offset where their times are equal."""
         return self.time_ms, self.position.offset
+
+    @property
+    def brief(self) -> "QueryInfo":
+        """A copy without the fields that only matching needs, to keep in a list."""
+        return replace(self, block_hashes=b"", anchor_keys=b"", channel_keys=())
 
 
 class KeyKind(IntEnum):
@@ -121,8 +127,8 @@ class Posting(Struct, frozen=True, array_like=True, tag=0):
     views: list[Features] = []
     """Of each view that holds speech. A query that could not be checked has none."""
     anchored_keys: list[AnchoredKey] = []
-    result_key: bytes = b""
-    """If the verifier's decision is still to come, the key under which the two will meet."""
+    id_key: bytes = b""
+    """The key of its id. It is empty if it has no id, or is accepted already."""
 
 
 class KeyPosting(Struct, frozen=True, array_like=True, tag=4):
@@ -157,41 +163,48 @@ class Comparison(Struct, frozen=True, array_like=True, tag=6):
     repeats: int
 
 
-class Awaited(Struct, frozen=True, array_like=True, tag=7):
-    """The query at this address has no decision yet."""
+class IdPosting(Struct, frozen=True, array_like=True, tag=7):
+    """Files a query under its id, so that a decision which names that id can find it."""
 
     key: bytes
     address: Address
+    tenant: str | None
+    """None if it is not known, so that a decision for any tenant may be meant for the query."""
 
 
-class Result(Struct, frozen=True, array_like=True, tag=8):
-    """The verifier's decision, from an event of its own. The key is made from the query's id."""
+class Decision(Struct, frozen=True, array_like=True, tag=8):
+    """What the verifier said about a query. It goes to the query's id, and then to its home."""
 
     key: bytes
+    """Made from the query's id."""
     accepted: bool | None
     score: float | None = None
     tenant: str | None = None
     """None if the event names none."""
+    address: Address | None = None
+    """The query's home, once that has been looked up."""
 
 
-class Answer(Struct, frozen=True, array_like=True, tag=9):
-    """Carries a result to the home of the query that awaited it."""
+class Pattern(IntEnum):
+    """What a window of recent queries shows about one of them."""
 
-    address: Address
-    result: Result
+    REJECTED_RUN = 0
+    """It is one of a run of rejections at its account."""
+    UNCHECKED_RUN = 1
+    """It is one of a run of queries at its account that could not be checked."""
+    BROKEN_CLIENT = 2
+    """It is one of such a run in its tenant, which is spread over many accounts."""
+    ONE_SHOT_FLAG = 3
+    """The one-shot check flagged it."""
+    FLAGS_BEYOND_CHANCE = 4
+    """The check's false alarms would not explain so many flags at its account."""
 
 
-class Decision(Struct, frozen=True, array_like=True, tag=10):
-    """A query that may be in a match has been given its result."""
+class Report(Struct, frozen=True, array_like=True, tag=10):
+    """A query as it now stands, sent to the campaign stage because it may matter to a finding."""
 
     query: QueryInfo
-
-
-class Unchecked(Struct, frozen=True, array_like=True, tag=11):
-    """Queries that could not be checked, where those are most of the recent ones."""
-
-    queries: list[QueryInfo]
-    is_tenant_wide: bool = False
+    patterns: tuple[Pattern, ...] = ()
 
 
 class Dismiss(Struct, frozen=True, array_like=True, tag=12):
@@ -200,20 +213,6 @@ class Dismiss(Struct, frozen=True, array_like=True, tag=12):
     uid: str
     reason: str
     by: str
-
-
-class Enquiry(Struct, frozen=True, array_like=True, tag=13):
-    """`dejavox serve` was asked about a query again. This only gets its verdict into a receipt."""
-
-    query: QueryInfo
-
-
-class Watched(Struct, frozen=True, array_like=True, tag=14):
-    """A query at an account where the verifier has lately rejected a run of them, or copies."""
-
-    query: QueryInfo
-    failures: list[QueryInfo] = []
-    """The run's queries that have not been sent before, if this one is in it."""
 
 
 class Link(IntEnum):
@@ -241,6 +240,15 @@ class Match(Struct, frozen=True, array_like=True, tag=1):
     old_sketch: bytes = b""
     """In `default`, what matched, so that the campaign stage can tell a prompt from an attack."""
 
+    @property
+    def is_at_one_account(self) -> bool:
+        return bool(self.new.speaker) and self.new.speaker == self.old.speaker
+
+    @property
+    def is_copy_at_one_account(self) -> bool:
+        """Whether the match may be part of an attack on the account that both queries claim."""
+        return self.link is not Link.RETRY and self.is_at_one_account
+
 
 class Tick(Struct, frozen=True, array_like=True, tag=2):
     """Carries its parcel's time to a partition that may have no traffic."""
@@ -257,6 +265,8 @@ class OneShotResult(Struct, frozen=True, array_like=True, tag=3):
     outcome: Literal["passed", "flagged", "unknown speaker", "unchecked"]
     reason: str
     false_flag_rate: float
+    key: bytes = b""
+    """The key of the query's account, whose window counts the flags."""
 
     @property
     def why_unchecked(self) -> str | None:
@@ -278,16 +288,16 @@ class Fingerprint(Struct, frozen=True):
     one_shot: OneShotResult | None = None
     dropped: tuple[str, ...] = ()
     """The names of the query's fields that were dropped or cut."""
-    result: Result | None = None
+    decision: Decision | None = None
 
     @property
     def query(self) -> QueryInfo | None:
-        """None if the record is no query."""
+        """The query without its audio, or None if the record is no query."""
         return self.posting.query if self.posting else None
 
 
-ForCluster = Posting | KeyPosting | Referral | Comparison | Awaited | Result | Answer
-ForCampaign = Match | OneShotResult | Decision | Unchecked | Dismiss | Enquiry | Watched
+ForCluster = Posting | KeyPosting | Referral | Comparison | IdPosting | Decision | OneShotResult
+ForCampaign = Match | Report | Dismiss
 Message = ForCluster | ForCampaign | Tick
 
 

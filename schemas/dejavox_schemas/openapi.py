@@ -9,8 +9,8 @@ from dejavox_schemas.public import Query, Verdict
 _CHECK = (
     "The body is one record, as it would be on the queries topic. `Query` is its shape under the "
     "default mapping. Under another mapping, HTTP headers stand for Kafka headers, and "
-    "`Dejavox-Key` for the key. Every answer is a `Verdict`, and only `clear` means that the query "
-    "was checked and is in no finding."
+    "`Dejavox-Key` for the key. Every answer is a `Verdict`. Its `action` is `proceed` only if the "
+    "query was checked and is in no finding, and is `step_up` otherwise."
 )
 _STATUSES = {
     "200": "The verdict. It is `unchecked` past the deadline, or if the filter left the record out",

@@ -4,10 +4,18 @@ from datetime import datetime
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
 
 Outcome = Literal[
     "clear", "suspect", "adversarial", "duplicate", "unscorable", "rejected", "unchecked"
 ]
+
+Action = Literal["proceed", "step_up"]
+
+_KIND = (
+    "Why: the kind of the query's finding, `account-under-attack`, or why a check was not made. "
+    "It is null if every check passed"
+)
 
 
 class Query(Struct, frozen=True):
@@ -47,6 +55,14 @@ class Verdict(Struct, frozen=True):
     speaker: Annotated[str | None, Meta(description="If it is flagged, its account")] = None
     call: Annotated[str | None, Meta(description="If it is flagged, its call")] = None
     count: Annotated[int | None, Meta(description="The attempts in its finding so far")] = None
+    kind: Annotated[str | None, Meta(description=_KIND)] = None
+    action: Annotated[Action, Meta(description="What the verifier should do")] = "step_up"
+
+    def __post_init__(self) -> None:
+        """Derive `action`: proceed only if every check that applies to the query has passed."""
+        is_flagged = self.campaign is not None or self.verdict not in ("clear", "duplicate")
+        may_proceed = not is_flagged and self.kind in (None, "not-enrolled")
+        force_setattr(self, "action", "proceed" if may_proceed else "step_up")
 
 
 class Dismissal(Struct, frozen=True):

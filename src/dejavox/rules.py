@@ -1,9 +1,9 @@
 """What a deployment can choose about detection, and the periods that follow from its window."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
-from dejavox import thresholds
+from dejavox.thresholds import DEFAULT, Thresholds
 
 Profile = Literal["default", "paper"]
 
@@ -13,18 +13,18 @@ class Rules:
     profile: Profile = "default"
     window_ms: int = 24 * 3_600_000
     channel: int | None = None
-    match_score: float = thresholds.MATCH_SCORE
-    close_score: float = thresholds.CLOSE_SCORE
-    paper_distance: float = thresholds.PAPER_DISTANCE
-    awaits_results: bool = False
-    """The verifier's decision on a query may come later, by itself."""
+    thresholds: Thresholds = DEFAULT
+
+    def with_thresholds(self, **values: Any) -> Self:
+        """Return a copy with other values for some thresholds."""
+        return replace(self, thresholds=replace(self.thresholds, **values))
 
     @property
     def opens_at(self) -> int:
         """The number of attempts that makes a campaign a probing finding."""
         if self.profile == "paper":
-            return thresholds.CONFIRMED_ABOVE + 1
-        return thresholds.OPENS_AT
+            return self.thresholds.confirmed_above + 1
+        return self.thresholds.opens_at
 
     @property
     def grace_ms(self) -> int:
@@ -43,6 +43,14 @@ class Rules:
         This is a little over the window, so that a query at the window's very end gets there first.
         """
         return self.window_ms + min(self.grace_ms // 2, 60_000)
+
+    @property
+    def watch_ms(self) -> int:
+        """How long a finding about an account may stay open after the query that led to it.
+
+        It lasts for one window after that query, and for another after a break-in.
+        """
+        return 2 * self.close_after_ms
 
     @property
     def purge_ms(self) -> int:

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field
 
 from dejavox.errors import DejavoxError
 from dejavox.rules import Profile, Rules
+from dejavox.thresholds import DEFAULT, Thresholds
 from dejavox_schemas.public import Query
 
 _UNITS_MS = {"s": 1_000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
@@ -53,13 +54,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = None
     state: Annotated[str | None, _about("The folder for RocksDB")] = None
     match_score: Annotated[float, _about("The local DTW score of a match", gt=0)] = (
-        Rules.match_score
+        DEFAULT.match_score
     )
     close_score: Annotated[float, _about("The lowest score of a close call", gt=0)] = (
-        Rules.close_score
+        DEFAULT.close_score
     )
     paper_distance: Annotated[float, _about("`paper`'s FastDTW threshold", gt=0)] = (
-        Rules.paper_distance
+        DEFAULT.paper_distance
     )
     allow: Annotated[str | None, _about("A TOML file of monitors and prompts to spare")] = None
 
@@ -256,10 +257,11 @@ class Settings(Struct, frozen=True, kw_only=True):
             profile=self.profile,
             window_ms=duration_ms(self.window),
             channel=self.channel,
-            match_score=self.match_score,
-            close_score=self.close_score,
-            paper_distance=self.paper_distance,
-            awaits_results=self.results is not None,
+            thresholds=Thresholds(
+                match_score=self.match_score,
+                close_score=self.close_score,
+                paper_distance=self.paper_distance,
+            ),
         )
 
 

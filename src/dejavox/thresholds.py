@@ -4,240 +4,388 @@ docs/detection.md defines the terms. A *score* is the local DTW's: up to 40 poin
 on which two signatures agree. A *frame* is 32 ms. The scenarios in `tests/detect/rules/` switch
 each threshold off in turn, and show what goes wrong without it. A new threshold needs one too.
 
-The geometry of the features themselves, such as band counts and window lengths, is not here. It is
-part of the state format, and stands beside the code in `features/`.
+Two kinds of constant stand beside their code instead. The geometry of the features, such as band
+counts and window lengths, is part of the state format. The local DTW's weights define the unit in
+which scores are given here.
 """
 
-# What counts as speech (features/analysis.py, tones.py, harmonics.py, sketch.py).
+from dataclasses import dataclass
 
-PURE_TONE_DB = 22
-"""dB. A sound whose two strongest peaks are this far above all the rest of it is a tone."""
 
-STEADY_TONE_DRIFT = 0.06
-"""From 0 for frequencies that never move to 1 for noise. A voice drifts more than a chime does."""
+@dataclass(frozen=True, slots=True)
+class Thresholds:
+    """The values that detection is given. Use `dataclasses.replace` to try other ones."""
 
-VOICED_RIPPLE_DB = 2.1
-"""dB between neighbouring bands, on average. Harmonics give more, and noise gives less."""
+    # What counts as speech.
 
-CLICK_DB = 20
-"""dB. A moment that stands this far above most of its frame is a click, and not a voice."""
+    pure_tone_db: float = 22
+    """dB. A sound whose two strongest peaks are this far above all the rest of it is a tone."""
 
-BURST_DB = 6
-"""dB above the speech. Louder noise is taken out, or the keys would be anchored in it."""
+    steady_tone_drift: float = 0.06
+    """From 0 for frequencies that never move to 1 for noise.
 
-SKETCH_RANGE_DB = 30
-"""dB under the speech. Quieter frames are left out of the sketch, whose evidence they dilute."""
+    A voice drifts more than a chime does.
+    """
 
-REFERENCE_RANK = 8
-"""Frames. A clip's level is at most that of its 8th loudest frame, so a yelp cannot set it."""
+    voiced_ripple_db: float = 2.1
+    """dB between neighbouring bands, on average. Harmonics give more, and noise gives less."""
 
-FAINT_DB = 42
-"""dB under that level. Anything fainter is hidden, because a probe's own noise changes it."""
+    click_db: float = 20
+    """dB. A moment that stands this far above most of its frame is a click, and not a voice."""
 
-NOISE_MARGIN = 32.0
-"""Times a band's steady noise power. Speech that is not this far above the noise is hidden."""
+    burst_db: float = 6
+    """dB above the speech. Louder noise is taken out, or the keys would be anchored in it."""
 
-SHORT_CLIP_FRAMES = 25
-"""Frames. A shorter clip may have no pause, so its quiet frames are not trusted to be noise."""
+    sketch_range_db: float = 30
+    """dB under the speech.
 
-PADDING_DB = 70
-"""dB under the clip's level. Quieter frames are padding, and say nothing of the clip's noise."""
+    Quieter frames are left out of the sketch, whose evidence they dilute.
+    """
 
-SPEECH_FRAMES = 4
-"""Voiced frames, with three or more harmonics. With fewer, a clip is silence, noise or a tone."""
+    reference_rank: int = 8
+    """Frames. A clip's level is at most that of its 8th loudest frame, so a yelp cannot set it."""
 
-# When one query is a copy of another (stages/cluster/copies.py, matching/).
+    faint_db: float = 42
+    """dB under that level. Anything fainter is hidden, because a probe's own noise changes it."""
 
-WAVEFORM_Z = 10
-"""Standard deviations of the sketches' correlation. A person's repeats stay under 8.5."""
+    noise_margin: float = 32.0
+    """Times a band's steady noise power. Speech that is not this far above the noise is hidden."""
 
-ALIKE_SCORE = 20
-"""Score. Clips that reach it may be the same words: they count as repeats."""
+    short_clip_frames: int = 25
+    """Frames. A shorter clip may have no pause, so its quiet frames are not trusted to be noise."""
 
-MATCH_SCORE = 300
-"""Score. The default of `match_score`: people who repeat a phrase almost never reach it."""
+    padding_db: float = 70
+    """dB under the clip's level.
 
-CLOSE_SCORE = 190
-"""Score. The default of `close_score`: from here to a match is a close call, to be examined."""
+    Quieter frames are padding, and say nothing of the clip's noise.
+    """
 
-SCORE_PER_REPEAT = 6
-"""Score that is added to both of those, for each other row of the bucket that is alike.
+    speech_frames: int = 4
+    """Voiced frames, with three or more harmonics.
 
-The best of many genuine repeats scores higher than the best of few, and a practised speaker's can
-score over 400. The bars rise to match, so that a customer who calls all day is not flagged. A key's
-bucket holds too few of one person's queries to count them, so there it is assumed that an account
-has `SPEAKER_BUCKET_ROWS` repeats, and that queries with no account have half as many.
-"""
+    With fewer, a clip is silence, noise or a tone.
+    """
 
-TIGHT_AGREEMENT = 0.75
-"""From 0 for unrelated frames to 1 for equal ones. A close call that agrees this well is a match.
+    # When one query is a copy of another.
 
-People cannot repeat themselves so exactly, and a very short clip cannot earn a higher score.
-"""
+    waveform_z: float = 10
+    """Standard deviations of the sketches' correlation. A person's repeats stay under 8.5."""
 
-STRAIGHT_SHARE = 0.95
-"""Of a close call's DTW path. A copy keeps time, so this much of that lies on a straight line."""
+    trial_z: float = 4.5
+    """Standard deviations.
 
-STRAIGHT_TOLERANCE_FRAMES = 0.7
-"""Frames from that line. A path moves in whole frames, so even a copy's is not exactly on it."""
+    Sketches are correlated in full only if a quarter second reaches this.
+    """
 
-SHIFT_GAIN = 120
-"""Score that a query must gain against a rejected one, when its pitch or its order may change.
+    rival_lags: int = 8
+    """Lags of 0.25 ms. A second peak that is nearer than any pitch period is part of the first."""
 
-About one repeat in 100 by a practised speaker gains this much, and most copies whose speed wavers.
-"""
+    rival_weight: float = 0.6
+    """Share of the second-highest peak that is taken off z.
 
-SHIFT_SHARE = 0.125
-"""Of a perfect copy's score. A long clip must gain this much, since it has more chances to.
+    A steady pitch gives a comb of peaks.
+    """
 
-A caller who says the same few words in a new order each time gains most.
-"""
+    highest_rival: float = 14.0
+    """Standard deviations. A higher second peak is an echo of the copy, and counts as only this."""
 
-SHIFTED_COPIES = 3
-"""Rejected queries against which it must gain that much. A practised speaker can manage two."""
+    stretch_agreement: float = 1 / 3
+    """Share of the typical agreement of two sketches.
 
-CANDIDATES = 3
-"""Earlier queries of one bucket that a new one is aligned with. This bounds its cost."""
+    The shared stretch ends where it falls lower.
+    """
 
-EXCERPT_SCORE = 85
-"""Score. Two excerpts that reach it always have their queries compared.
+    path_trim: float = 0.05
+    """Share of a DTW path's score that is left off each end, where the path wanders through
+    silence.
+    """
 
-Between `ALIKE_SCORE` and this, the more excerpts of a bucket are alike, the higher the bar. Where
-everybody says one passphrase, a low bar would have each query compared with a dozen others.
-"""
+    alike_score: float = 20
+    """Score. Clips that reach it may be the same words: they count as repeats."""
 
-PAPER_DISTANCE = 1.5
-"""FastDTW distance for each frame of both clips. The default of `paper_distance`."""
+    match_score: float = 300
+    """Score of a sure match. People who repeat a phrase almost never reach it."""
 
-# What a bucket keeps (stages/cluster/eviction.py).
+    close_score: float = 190
+    """Score. From here up to `match_score` is a close call, which is examined further."""
 
-KEY_BUCKET_ROWS = 16
-"""Rows. A posting is compared with every row of its bucket, so this bounds a query's cost."""
+    score_per_repeat: float = 6
+    """Score that is added to both of those, for each other row of the bucket that is alike.
 
-SPEAKER_BUCKET_ROWS = 48
-"""Rows. An account's bucket is larger, to outlast genuine queries that are sent between probes."""
+    The best of many genuine repeats scores higher than the best of few, and a practised speaker's
+    can score over 400. The bars rise to match, so that a customer who calls all day is not flagged.
+    A key's bucket holds too few of one person's queries to count them, so there it is assumed that
+    an account has `speaker_bucket_rows` repeats, and that queries with no account have half as
+    many.
+    """
 
-FRAMES_PER_ROW = 128
-"""Frames, on average. Long clips fill a bucket sooner, so cost grows only with a query's length."""
+    tight_agreement: float = 0.75
+    """From 0 for unrelated frames to 1 for equal ones.
 
-FEWEST_ROWS = 4
-"""Rows that stay however long they are, so that probing with long clips is still seen."""
+    A close call that agrees this well is a match.
 
-FLOOD_COPIES = 3
-"""Earlier copies of a recording that a flooded bucket keeps.
+    People cannot repeat themselves so exactly, and a very short clip cannot earn a higher score.
+    """
 
-The newest copies match the next query as well as a full bucket would, and cost far less. One would
-be too few, since a disguised query matches only some.
-"""
+    straight_share: float = 0.95
+    """Of a close call's DTW path.
 
-FLOOD_SHARE = 0.5
-"""Of an earlier query. A match that spans less replaces nothing: it may be a shared prompt."""
+    A copy keeps time, so this much of that lies on a straight line.
+    """
 
-# Retries and replays (stages/cluster/same_audio.py, stages/campaign/audio_uses.py, findings.py).
+    straight_tolerance_frames: float = 0.7
+    """Frames from that line.
 
-RETRY_MS = 5 * 60_000
-"""Milliseconds. A recording at one account this soon, from no other call or source, is a retry."""
+    A path moves in whole frames, so even a copy's is not exactly on it.
+    """
 
-MAX_RETRIES = 10
-"""Retries that count as one attempt. Clients give up long before, so any more are replays."""
+    timing_frames: int = 48
+    """Frames that the timing check covers. A longer path would run past a short match."""
 
-HOLD_MS = 60_000
-"""Milliseconds for which a replay's alert waits, if one late retry could still explain it."""
+    shift_gain: float = 120
+    """Score that a query must gain against a rejected one, when its pitch or its order may change.
 
-# Patterns at one account (stages/cluster/pairs.py).
+    About one repeat in 100 by a practised speaker gains this much, and most copies whose speed
+    wavers.
+    """
 
-PAIR_SHARE = 0.5
-"""Of the earlier clip, that a tight match must span to be a pair. A shared prompt spans less."""
+    shift_share: float = 0.125
+    """Of a perfect copy's score. A long clip must gain this much, since it has more chances to.
 
-PAIRS_IN_A_BURST = 4
-"""Separate pairs within `BURST_QUERIES`. An honest retry through another encoder makes one."""
+    A caller who says the same few words in a new order each time gains most.
+    """
 
-BURST_QUERIES = 16
-"""An account's latest queries. Pairs that are spread more thinly are not a burst."""
+    shifted_copies: int = 3
+    """Rejected queries against which it must gain that much. A practised speaker can manage two."""
 
-PAIRS_IN_A_BUCKET = 8
-"""Separate pairs in an account's whole bucket, for an attacker who spaces them out."""
+    shift_steps: int = 7
+    """Pitch steps of 3% each way. Two clips that each waver by a tenth are up to a fifth apart."""
 
-# Runs of unchecked or rejected queries (stages/cluster/runs.py, stages/campaign/notices.py).
+    shift_frames: int = 64
+    """Frames that are compared at each pitch. More would give unrelated speech more chances."""
 
-RUN_QUERIES = 30
-"""Queries, if they are most of the latest. A muted microphone or a cold makes fewer."""
+    clear_sign: float = 0.3
+    """From 0 to 1.
 
-CLIMB_SHARE = 0.9
-"""Of the pairs of an early and a late score, in which the late one is higher.
+    A shifted band lies between two others, and is marked only if they agree so far.
+    """
 
-With ten of each, scores that only wander reach this about once in a thousand.
-"""
+    candidates: int = 3
+    """Earlier queries of one bucket that a new one is aligned with. This bounds its cost."""
 
-BROKEN_CLIENT_ACCOUNTS = 3
-"""Accounts that are that blind, or share that many queries. They have one finding between them."""
+    excerpt_score: float = 85
+    """Score. Two excerpts that reach it always have their queries compared.
 
-# Shared prompts (stages/campaign/prompts.py, sharing.py, review.py, matching/shared_audio.py).
+    Between `alike_score` and this, the more excerpts of a bucket are alike, the higher the bar.
+    Where everybody says one passphrase, a low bar would have each query compared with a dozen
+    others.
+    """
 
-ECHO_DB = 12
-"""dB under a clip's loud voiced frames. A shared sound so much quieter is an echo."""
+    paper_distance: float = 1.5
+    """FastDTW distance for each frame of both clips, under which the `paper` profile has a match.
+    """
 
-VOICE_SHARE = 0.15
-"""Of a shared sound, that must be voiced and no echo. With less, it is a noise on the line."""
+    # What a bucket keeps.
 
-REJECTED_RUN = 12
-"""Rejections, less acceptances, in a run of queries that share a sound. That sound is an attack's.
+    key_bucket_rows: int = 16
+    """Rows. A posting is compared with every row of its bucket, so this bounds a query's cost."""
 
-If one honest caller in five were rejected, a prompt would have such a run once in 17 million calls.
-"""
+    speaker_bucket_rows: int = 48
+    """Rows.
 
-PROMPT_ACCOUNTS = 5
-"""Accounts that must share a sound before it is cut out of every match as a prompt."""
+    An account's bucket is larger, to outlast genuine queries that are sent between probes.
+    """
 
-PROMPTS_KEPT = 32
-"""Prompts for each tenant. Every match is compared with each, so this bounds its cost."""
+    frames_per_row: int = 128
+    """Frames, on average.
 
-PROMPT_SHARE = 0.5
-"""Of each clip. A shared sound that takes up this much is the recording itself, and no prompt.
+    Long clips fill a bucket sooner, so cost grows only with a query's length.
+    """
 
-A short clip's is still a prompt if both callers have speech of their own, and both were accepted.
-"""
+    fewest_rows: int = 4
+    """Rows that stay however long they are, so that probing with long clips is still seen."""
 
-WHOLE_SHARE = 0.75
-"""Of a long clip. A replay must be seen to span this much, or it may be only a long prompt."""
+    flood_copies: int = 3
+    """Earlier copies of a recording that a flooded bucket keeps.
 
-PROMPT_PARTS = 3
-"""Separate stretches of one clip in which a shared sound is looked for. A prompt may loop."""
+    The newest copies match the next query as well as a full bucket would, and cost far less. One
+    would be too few, since a disguised query matches only some.
+    """
 
-BLUR_FRAMES = 3
-"""Frames that are cut on each side of a prompt, so that its edges do not make callers look alike.
+    flood_share: float = 0.5
+    """Of an earlier query. A match that spans less replaces nothing: it may be a shared prompt."""
 
-The STFT's window smears a sound, and the stretch that is found stops a little short of its ends.
-"""
+    # Retries and replays.
 
-OWN_SPEECH_BANDS = 400
-"""Marked bands of voiced frames. With fewer beside a shared sound, that sound is no prompt.
+    retry_ms: int = 5 * 60_000
+    """Milliseconds.
 
-With under a quarter as many, the shared sound is all the speech there is, and may be a replay.
-"""
+    A recording at one account this soon, from no other call or source, is a retry.
+    """
 
-SPREAD_ANCHORS = 12
-"""Anchored keys. With this many, the keys that two clips share show how much of them is alike."""
+    max_retries: int = 10
+    """Retries that count as one attempt. Clients give up long before, so any more are replays."""
 
-CLEAN_AGREEMENT = 0.68
-"""From 0 to 1. Below it a match may be reverberant, and the rest may be only the room's tail."""
+    hold_ms: int = 60_000
+    """Milliseconds for which a replay's alert waits, if one late retry could still explain it."""
 
-UNRELATED_AGREEMENT = 0.15
-"""From 0 to 1. Unrelated speech agrees less. A noisy copy agrees more, even outside a match."""
+    # Patterns at one account.
 
-# Findings (stages/campaign/campaigns.py, stages/campaign/flag_rate.py).
+    pair_share: float = 0.5
+    """Of the earlier clip, that a tight match must span to be a pair.
 
-OPENS_AT = 3
-"""Attempts. Two may be an honest retry through another encoder, so probing opens at the third."""
+    A shared prompt spans less.
+    """
 
-CONFIRMED_ABOVE = 10
-"""Attempts. This is the paper's cluster size: `paper` opens above it, and `default` turns high."""
+    pairs_in_a_burst: int = 4
+    """Separate pairs within `burst_queries`. An honest retry through another encoder makes one."""
 
-ONE_SHOT_ODDS = 1e-4
-"""Probability. An account's one-shot flags page somebody only if they are this unlikely."""
+    burst_queries: int = 16
+    """An account's latest queries. Pairs that are spread more thinly are not a burst."""
 
-ONE_SHOT_CORRELATION = 0.1
-"""Between one customer's trials. False flags bunch in customers with a poor enrolment or line."""
+    pairs_in_a_bucket: int = 8
+    """Separate pairs in an account's whole bucket, for an attacker who spaces them out."""
 
-ONE_SHOT_CHECKS = 64
-"""An account's latest checks that are weighed, so that a long clean past cannot hide a run."""
+    # Runs of unchecked or rejected queries.
+
+    run_queries: int = 30
+    """Failures among 59 consecutive queries, so a majority.
+
+    A muted microphone or a cold makes fewer.
+    """
+
+    account_queries: int = 128
+    """Queries, and also decisions, that an account's window keeps. This bounds a query's cost.
+
+    A run spans at most 59. The rest is room for queries that arrive out of order.
+    """
+
+    climb_share: float = 0.9
+    """Of the pairs of an early and a late score, in which the late one is higher.
+
+    With ten of each, scores that only wander reach this about once in a thousand.
+    """
+
+    broken_client_accounts: int = 3
+    """Accounts. When this many have mostly unreadable queries, one broken client is reported."""
+
+    # Shared prompts.
+
+    echo_db: float = 12
+    """dB under a clip's loud voiced frames. A shared sound so much quieter is an echo."""
+
+    voice_share: float = 0.15
+    """Of a shared sound, that must be voiced and no echo. With less, it is a noise on the line."""
+
+    rejected_run: int = 12
+    """Rejections, less acceptances, in a run of queries that share a sound.
+
+    That sound is an attack's.
+
+    If one honest caller in five were rejected, a prompt would have such a run once in 17 million
+    calls.
+    """
+
+    prompt_decisions: int = 32
+    """Decisions that are kept for each prompt, among which such a run is looked for."""
+
+    prompt_accounts: int = 5
+    """Accounts that must share a sound before it is cut out of every match as a prompt."""
+
+    prompts_kept: int = 32
+    """Prompts for each tenant. Every match is compared with each, so this bounds its cost."""
+
+    prompt_share: float = 0.5
+    """Of each clip. A shared sound that takes up this much is the recording itself, and no prompt.
+
+    A short clip's is still a prompt if both callers have speech of their own, and both were
+    accepted.
+    """
+
+    whole_share: float = 0.75
+    """Of a long clip. A replay must be seen to span this much, or it may be only a long prompt."""
+
+    prompt_parts: int = 3
+    """Separate stretches of one clip in which a shared sound is looked for. A prompt may loop."""
+
+    blur_frames: int = 3
+    """Frames that are cut on each side of a prompt, so that its edges do not make callers look
+    alike.
+
+    The STFT's window smears a sound, and the stretch that is found stops a little short of its
+    ends.
+    """
+
+    own_speech_bands: int = 400
+    """Marked bands of voiced frames. With fewer beside a shared sound, that sound is no prompt."""
+
+    no_speech_share: float = 0.25
+    """Of `own_speech_bands`.
+
+    With less beside a shared sound, that sound is all the speech there is.
+    """
+
+    tail_share: float = 1 / 3
+    """Of a reverberant copy. This much may be the room's tail, which matches nothing."""
+
+    longest_prompt_frames: int = 192
+    """Frames.
+
+    A shared stretch of 6 s is taken for the recording itself, however long the clips are.
+    """
+
+    channel_keys: int = 2
+    """Keys that a channel must share. People who say one phrase may have one key in common."""
+
+    same_talker_share: float = 0.125
+    """Of a channel's keys. Two channels that share more are two microphones on one talker."""
+
+    neighbour_share: float = 0.4
+    """Of a long clip.
+
+    A shared key that is further than this from any other is a chance collision.
+    """
+
+    spread_anchors: int = 12
+    """Anchored keys.
+
+    With this many, the keys that two clips share show how much of them is alike.
+    """
+
+    clean_agreement: float = 0.68
+    """From 0 to 1.
+
+    Below it a match may be reverberant, and the rest may be only the room's tail.
+    """
+
+    unrelated_agreement: float = 0.15
+    """From 0 to 1. Unrelated speech agrees less. A noisy copy agrees more, even outside a match."""
+
+    # Findings.
+
+    opens_at: int = 3
+    """Attempts.
+
+    Two may be an honest retry through another encoder, so probing opens at the third.
+    """
+
+    confirmed_above: int = 10
+    """Attempts.
+
+    This is the paper's cluster size: `paper` opens above it, and `default` turns high.
+    """
+
+    one_shot_odds: float = 1e-4
+    """Probability. An account's one-shot flags page somebody only if they are this unlikely."""
+
+    one_shot_correlation: float = 0.1
+    """Between one customer's trials.
+
+    False flags bunch in customers with a poor enrolment or line.
+    """
+
+    one_shot_checks: int = 64
+    """An account's latest checks that are weighed, so that a long clean past cannot hide a run."""
+
+
+DEFAULT = Thresholds()

@@ -81,8 +81,8 @@ def test_a_recording_that_comes_back_is_a_replay_at_its_second_use(
     need(name in available, "SoX, to encode GSM and AMR")
     for x in speech[:20]:
         run, again = Run(), available[name](np.pad(x, 1_234), np.random.default_rng(0))
-        assert run(fingerprint(x, 0, speaker="a", call="first", accepted=accepted)) == "clear"
-        run(fingerprint(again, HOUR, speaker="a", call="second"))
+        assert run(fingerprint(x, 0, speaker="a", call="first", accepted=True)) == "clear"
+        run(fingerprint(again, HOUR, speaker="a", call="second", accepted=accepted))
         stories.append(run.story)
     assert stories.count([("CREATE", "replay", severity, 2)]) >= 19
 

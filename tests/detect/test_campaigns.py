@@ -8,14 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dejavox import thresholds
 from dejavox.audio import effects
 from dejavox.lab import situations
 from dejavox.lab.bench import Bench
 from dejavox.lab.evasion import splice
 from dejavox.rules import Rules
 from dejavox.stages.campaign.stage import CampaignStage
-from dejavox.stages.cluster import bucket
+from dejavox.stages.cluster import buckets
 from dejavox.stages.cluster.stage import ClusterStage
 from dejavox.stages.outputs import Evicted
 from dejavox.state.memory import MemoryStore
@@ -119,7 +118,7 @@ def test_a_redelivery_counts_once_and_a_reused_id_hides_nothing(run):
 def test_a_retry_or_a_replay(run, first, second, seconds, replay):
     run(fingerprint(X, 0, **first))
     assert run(fingerprint(X, seconds, **second)) == ("suspect" if replay else "clear")
-    run.tick(thresholds.HOLD_MS / 1000)
+    run.tick(RULES.thresholds.hold_ms / 1000)
     assert run.story == [("CREATE", "replay", "MEDIUM", 2)] * replay
 
 
@@ -203,7 +202,7 @@ def test_a_flood_keeps_few_rows_and_still_counts_every_query_and_sees_a_replay(r
     table = Table(MemoryStore(), 1)
     postings = [each.posting for each in fingerprints]
     assert not only(Evicted, through_cluster(ClusterStage(table, RULES), postings))
-    kept = bucket.read(table, postings[0].key, bucket.HomeEntry)
+    kept = buckets.read(table, postings[0].key, buckets.HomeEntry)
     assert [entry.number for entry in kept] == [79, 78, 77, 76, 50]
     assert max(entry.slot for entry in kept) <= 5
 
@@ -227,8 +226,8 @@ POSTINGS = [each.posting for each in ATTACK]
 @settings(max_examples=15)
 @given(st.permutations(POSTINGS), st.lists(st.sampled_from(POSTINGS), max_size=10), st.randoms())
 def test_order_and_redelivery_change_no_count(postings, again, random):
-    buckets = ClusterStage(Table(MemoryStore(), 1), RULES)
-    matches = only(Match, through_cluster(buckets, [*postings, *again]))
+    cluster = ClusterStage(Table(MemoryStore(), 1), RULES)
+    matches = only(Match, through_cluster(cluster, [*postings, *again]))
     matches += random.sample(matches, 5)
     random.shuffle(matches)
     stage = CampaignStage(Table(MemoryStore(), 1), RULES)

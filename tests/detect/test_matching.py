@@ -12,6 +12,7 @@ from dejavox.matching.local_dtw import align, peaks
 from dejavox.matching.timing import keeps_time
 from dejavox.stages.campaign import distinct
 from dejavox.stages.hashing import number
+from dejavox.thresholds import DEFAULT
 from tests.support.speech import probes, voice
 
 
@@ -75,7 +76,7 @@ def test_the_compiled_correlation_is_the_plain_one(shift, polarity):
     at = by_lag.argmax()
     rival = max(by_lag[at - 192 : at - 8].max(), by_lag[at + 8 : at + 192].max())
     plain = by_lag[at] - 0.6 * min(rival, 14)
-    (found,) = waveform.correlate(new, [old], peaks(new.signature, [old.signature]))
+    (found,) = waveform.correlate(new, [old], peaks(new.signature, [old.signature]), DEFAULT)
     assert 0.9 * plain < found.z < 1.05 * plain
     assert found.z > 25
 
@@ -88,7 +89,7 @@ def test_the_timing_check_tells_a_change_of_speed_from_a_change_of_rhythm():
     )
     for other, steady in ((probes(x, 1)[0], True), (effects.speed(x, 1.02), True), (uneven, False)):
         new, old = signed(other), signed(x)
-        assert keeps_time(new, old, align(new, old)) is steady
+        assert keeps_time(new, old, align(new, old), DEFAULT) is steady
 
 
 @given(st.lists(st.integers(0, 600), max_size=900), st.integers(0, 900))

@@ -23,7 +23,7 @@ from dejavox.runtime.changelog import Changelog, Stored
 from dejavox.runtime.partition import Partition
 from dejavox.runtime.topology import Place, Stream
 from dejavox.runtime.wire import Wire
-from dejavox.settings import Results, Settings
+from dejavox.settings import Settings
 from dejavox.stages.fingerprint import Fingerprinter
 from dejavox.state.deployment import Deployment
 from dejavox.state.memory import MemoryStore
@@ -37,7 +37,7 @@ QUERIES = "queries"
 PARTITIONS = {QUERIES: 3, Stream.POSTINGS: 3, Stream.MATCHES: 2}
 INPUTS = [TP(topic, n) for topic, count in PARTITIONS.items() for n in range(count)]
 STATEFUL = [tp for tp in INPUTS if tp.topic != QUERIES]
-SETTINGS = Settings(secret="the driver's secret", results=Results())
+SETTINGS = Settings(secret="the driver's secret")
 HISTORY = Deployment.new(SETTINGS, 3, 2).unlock(SETTINGS, "", "")
 
 _reader, _fingerprinter = records.Reader(SETTINGS), Fingerprinter(SETTINGS.rules, HISTORY.secret)
@@ -130,7 +130,7 @@ class Driver:
         """With a folder, state is in RocksDB, and otherwise in memory."""
         self.random, self.now_ms = random.Random(seed), START_MS
         self.broker = Broker(lambda: self.now_ms)
-        self._folder, self._settings, self.disks = folder, {"results": {}} | settings, {}
+        self._folder, self._settings, self.disks = folder, settings, {}
         self.lone_results, self.passed_over = 0, Counter()
         self._start()
 

@@ -7,7 +7,7 @@ from faust.types import TP
 from dejavox.audio.wav import to_wav
 from dejavox.runtime.topology import Stream
 from dejavox.stages import hashing
-from dejavox.stages.campaign import review
+from dejavox.stages.campaign import hindsight
 from dejavox_schemas.internal import Link, Match, Tick
 from tests.driver.driver import Driver, fingerprint_of
 from tests.driver.outcome import CLOSE, CREATE, activities
@@ -104,8 +104,8 @@ def test_a_tick_reads_no_open_finding_once_the_allow_list_has_been_applied(tmp_p
     driver = Driver(allow=tmp_path / "allow.toml")
     open_findings(driver, 200)
     partition, compared, read = driver.partition(CAMPAIGNS), [], []
-    explain, disk = review.explaining_entry, partition.table.store
-    monkeypatch.setattr(review, "explaining_entry", lambda *a: compared.append(1) or explain(*a))
+    explain, disk = hindsight.classify, partition.table.store
+    monkeypatch.setattr(hindsight, "classify", lambda *a: compared.append(1) or explain(*a))
 
     assert partition.process(Stream.MATCHES, [Tick()], driver.now_ms) == [Tick()]
     assert 0 < len(compared) <= 8

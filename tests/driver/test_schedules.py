@@ -74,6 +74,7 @@ def test_the_traffic_has_every_kind_of_finding_and_merges():
         ("replay", "Medium"),
         ("replay", "Critical"),
         ("background", "Low"),
+        ("failed-attempts", "Critical"),
     }
     assert any("merged_into" in alert["unmapped"] for alert in alerts)
 

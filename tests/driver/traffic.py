@@ -4,6 +4,7 @@ import itertools
 import random
 
 import numpy as np
+import orjson
 
 from dejavox.audio import RATE, effects
 from dejavox.features.fbank import FRAMES_PER_SECOND
@@ -26,12 +27,13 @@ class Day:
             self._growing_buffer,
             self._prompt,
             self._merge,
+            self._break_in,
         ]
         for kind in self._random.sample(kinds, 4):
             self._tenant = self._random.choice(["north", "south", "west"])
             kind()
         self._add(self._voice(), self._time(), speaker=self._name())
-        self.records = [b"{junk", *(value for _, value in sorted(self._sent))]
+        self.records = [b"{junk", *(value for *_, value in sorted(self._sent))]
 
     def _attack(self):
         """Some probes are retried, and one may be accepted."""
@@ -51,13 +53,20 @@ class Day:
 
     def _replay(self):
         x, account, start_s = self._voice(), self._name(), self._time()
-        accepted = self._random.random() < 0.5
+        decisions = self._random.choice([(True, True), (True, False), (False, False)])
         later_s, other = self._random.choice(
             [(400, account), (5 * HOUR, account), (60, self._name())]
         )
-        for at_s, speaker in ((start_s, account), (start_s + later_s, other)):
+        uses = (start_s, start_s + later_s), (account, other), decisions
+        for at_s, speaker, accepted in zip(*uses, strict=True):
             for retry in range(self._random.randint(1, 2)):
                 self._add(x, at_s + retry, speaker=speaker, accepted=accepted)
+
+    def _break_in(self):
+        """New speech is rejected 31 times and then accepted, and the customer may call later."""
+        account, start_s = self._name(), self._time()
+        for n in range(self._random.choice([32, 34])):
+            self._add(self._voice(0.8), start_s + 10 * n, speaker=account, accepted=n > 30)
 
     def _growing_buffer(self):
         """It may be replayed whole in a second call."""
@@ -82,8 +91,15 @@ class Day:
             self._add(x, start_s + n, speaker=account)
 
     def _add(self, x, time, **fields):
-        value = record(x, self._name(), time=time, tenant=self._tenant, **fields)
-        self._sent.append((time, value))
+        """A decision comes inline, with the same query again, or in results of its own."""
+        name, fields = self._name(), fields | {"time": time, "tenant": self._tenant}
+        way = self._random.choice(["inline", "again", "result"]) if "accepted" in fields else None
+        values = [record(x, name, **fields)]
+        if way in ("again", "result"):
+            decision = {"id": name, "accepted": fields.pop("accepted")}
+            results = map(orjson.dumps, [{"id": name, "score": 0.5}, decision])
+            values = [record(x, name, **fields), *(values if way == "again" else results)]
+        self._sent += [(time, n, value) for n, value in enumerate(values)]
 
     def _voice(self, seconds=1.2):
         return voice([*self._seed, next(self._names)], seconds)[: int(seconds * RATE)]

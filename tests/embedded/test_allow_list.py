@@ -57,7 +57,7 @@ def test_a_monitor_is_spared_and_counted_but_only_from_its_own_source(tmp_path):
     assert {
         run(x, speaker="monitor", source=f"10.1.0.7:{n}") for n, x in enumerate(copies[:5])
     } == {"clear"}
-    assert run.embedded.spared == {"uptime": 4}
+    assert run.engine.spared == {"uptime": 4}
     assert [run(x, speaker="monitor", source="10.2.0.7") for x in copies[5:]][-1] == "suspect"
 
 
@@ -186,4 +186,4 @@ def test_hold_music_longer_than_any_query(tmp_path):
     run = Run(tmp_path, GREETING.replace("greeting.wav", "music.wav"))
     calls = [behind(music[3_000_000 + 999 * n :][:64_000], voice(10 + n, 1), n) for n in range(5)]
     assert {run(x, speaker=f"c{n}") for n, x in enumerate(calls)} == {"clear"}
-    assert run.embedded.spared["greeting"]
+    assert run.engine.spared["greeting"]

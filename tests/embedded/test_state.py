@@ -79,11 +79,11 @@ def test_state_of_format_1_opens_and_its_campaign_goes_on(tmp_path, monkeypatch)
     assert [v.verdict for v in verdicts] == ["duplicate", *6 * ["suspect"], "adversarial"]
     (alert,) = map(orjson.loads, alerts)
     assert (alert["activity_name"], alert["count"]) == ("Update", 11)
-    assert orjson.loads((tmp_path / "deployment.json").read_bytes())["format"] == 2
+    assert orjson.loads((tmp_path / "deployment.json").read_bytes())["format"] == 3
 
 
 def test_state_from_a_later_release_is_refused(tmp_path):
-    Path(tmp_path, "deployment.json").write_text('{"format": 3}')
+    Path(tmp_path, "deployment.json").write_text('{"format": 4}')
     with pytest.raises(DejavoxError, match="upgrade"):
         Detector(state=tmp_path)
 

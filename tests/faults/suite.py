@@ -14,7 +14,7 @@ from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 from dejavox.rules import Rules
 from dejavox.runtime.changelog import Changelog, Stored
 from dejavox.runtime.topology import Partitioning, Place, Stream
-from dejavox.stages.cluster import homes
+from dejavox.stages.cluster.queries import Queries, number_of
 from dejavox.state.memory import MemoryStore
 from dejavox.state.table import Table
 from dejavox_schemas.internal import Posting
@@ -241,8 +241,8 @@ class Suite:
         for posting in self.deployment.sent_messages(SECRET):
             if isinstance(posting, Posting) and posting.query.id in names:
                 (place,) = Partitioning(PARTITIONS).places_of(posting)
-                home = homes.Homes(tables[place.partition], place.partition)
-                assert home.has(homes.number_of(posting.key, posting.query))
+                home = Queries(tables[place.partition], place.partition)
+                assert home.get(number_of(posting.key, posting.query))
         self._in_changelog |= names
         still_open = (a for a in latest(self.deployment.read("alerts")) if a["activity_id"] != 3)
         self._settled_uids = [alert["finding_info"]["uid"] for alert in still_open]

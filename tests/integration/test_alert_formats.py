@@ -12,7 +12,7 @@ from dejavox.alerts.reading import read_alert
 from dejavox.audio.wav import to_wav
 from dejavox.cli.alerts import readable
 from dejavox.rules import Rules
-from dejavox.runtime.embedded import Embedded
+from dejavox.runtime.engine import Engine
 from dejavox.settings import Settings
 from dejavox.stages.fingerprint import Fingerprinter
 from dejavox_schemas.finding import Activity, Kind
@@ -201,7 +201,7 @@ def test_a_long_update_keeps_new_senders_and_then_the_accepted(format):
 
 def test_the_detector_says_which_members_of_a_progress_update_are_new():
     now_ms, alerts = [NOW_MS], []
-    embedded, fingerprint = Embedded(Rules(), lambda: now_ms[0]), Fingerprinter(Rules(), b"s")
+    embedded, fingerprint = Engine(Rules(), lambda: now_ms[0]), Fingerprinter(Rules(), b"s")
     for n, x in enumerate(probes(voice(2), 7)):
         query = Query(to_wav(x), f"q{n}", speaker="bob" if n == 5 else "ann")
         embedded.check(fingerprint(query, Position("queries", 0, n), NOW_MS + n))

@@ -87,7 +87,7 @@ def test_a_later_format_and_a_short_secret_are_refused(deployment):
     refused = dejavox(*run, DEJAVOX_SECRET="hunter2")
     assert (refused.returncode, "12 characters or more" in refused.stderr) == (2, True)
     assert dejavox("topics", "create", *deployment.flags, "--partitions", 1).returncode == 0
-    deployment.producer.produce(deployment.private("deployment"), b'{"format": 3}', partition=0)
+    deployment.producer.produce(deployment.private("deployment"), b'{"format": 4}', partition=0)
     assert deployment.producer.flush(60) == 0
     refused = dejavox(*run)
     assert (refused.returncode, "upgrade Dejavox" in refused.stderr) == (2, True)

@@ -9,8 +9,8 @@ import pytest
 
 from dejavox.ingest.records import Record
 from dejavox.oneshot.threads import child_threads, thread_limit
-from dejavox.runtime import decoder_pool
-from dejavox.runtime.decoder_pool import DecoderPool
+from dejavox.runtime import decoders
+from dejavox.runtime.decoders import DecoderPool
 from dejavox_schemas.internal import Position
 
 VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -37,8 +37,8 @@ def started(monkeypatch):
         def close(self):
             pass
 
-    monkeypatch.setattr(decoder_pool, "DecoderProcess", Echo)
-    monkeypatch.setattr(decoder_pool, "usable_cores", lambda: 16)
+    monkeypatch.setattr(decoders, "DecoderProcess", Echo)
+    monkeypatch.setattr(decoders, "usable_cores", lambda: 16)
     return limits
 
 
@@ -67,7 +67,7 @@ def records(count, size=1):
 def test_children_start_together_and_share_the_cores(
     started, monkeypatch, count, size, jobs, expected
 ):
-    monkeypatch.setattr(decoder_pool, "_SIZING_WAIT_S", 60)
+    monkeypatch.setattr(decoders, "_SIZING_WAIT_S", 60)
     with pool(jobs=jobs) as decode:
         assert list(decode(records(count, size))) == records(count, size)
         # A child that replaces a dead one starts now, and needs the same limit.
@@ -77,7 +77,7 @@ def test_children_start_together_and_share_the_cores(
 
 
 def test_a_quiet_pipe_is_answered_and_leaves_cores_for_later_children(started, monkeypatch):
-    monkeypatch.setattr(decoder_pool, "_SIZING_WAIT_S", 0.01)
+    monkeypatch.setattr(decoders, "_SIZING_WAIT_S", 0.01)
     answered = threading.Event()
 
     def pipe():

@@ -4,7 +4,7 @@ from collections import deque
 
 from dejavox.lab.bench import LabFingerprinter
 from dejavox.rules import Rules
-from dejavox.runtime.embedded import Embedded
+from dejavox.runtime.engine import Engine
 from dejavox.runtime.topology import STREAM_OF, Stream
 
 START_MS = 1_800_000_000_000
@@ -15,7 +15,7 @@ fingerprint = LabFingerprinter(Rules(), 0)
 class Run:
     def __init__(self, rules=None, table=None, allow=None):
         self.alerts, self.now_s = [], 0
-        self.embedded = Embedded(
+        self.engine = Engine(
             rules or Rules(), lambda: START_MS + round(self.now_s * 1000), table, allow
         )
 
@@ -25,18 +25,18 @@ class Run:
 
     def check(self, fingerprint, now_s=None):
         self.now_s = self.now_s if now_s is None else now_s
-        verdict = self.embedded.check(fingerprint)
-        self.embedded.deliver(self.alerts.append)
+        verdict = self.engine.check(fingerprint)
+        self.engine.deliver(self.alerts.append)
         return verdict
 
     def tick(self, now_s):
         self.now_s = now_s
-        self.embedded.catch_up()
-        self.embedded.deliver(self.alerts.append)
+        self.engine.catch_up()
+        self.engine.deliver(self.alerts.append)
 
     def finish(self):
-        self.embedded.finish()
-        self.embedded.deliver(self.alerts.append)
+        self.engine.finish()
+        self.engine.deliver(self.alerts.append)
 
     @property
     def story(self):

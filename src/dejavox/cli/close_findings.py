@@ -2,14 +2,12 @@
 
 import argparse
 import asyncio
-import sys
 
-from dejavox.alerts import Formatter
+from msgspec.structs import replace
+
 from dejavox.cli import config
 from dejavox.cli.terminal import say
-from dejavox.ingest.files import now_ms
-from dejavox.runtime.embedded import Embedded
-from dejavox.runtime.opening import open_state
+from dejavox.runtime.engine import Engine
 from dejavox.settings import Settings
 from dejavox_schemas.finding import Activity, Finding
 from dejavox_streams.deployment import closing
@@ -39,15 +37,13 @@ def run(options: argparse.Namespace) -> int:
 
 def _close_in_folder(settings: Settings) -> int:
     closed = 0
-    with open_state(settings) as (table, secret):
-        formatter, embedded = Formatter(settings, secret), Embedded(settings.rules, now_ms, table)
+    with Engine.open(replace(settings, allow=None)) as engine:
 
         def publish(finding: Finding) -> None:
             nonlocal closed
-            sys.stdout.buffer.write(formatter(finding) + b"\n")
-            sys.stdout.buffer.flush()
+            engine.print(finding)
             closed += finding.activity is Activity.CLOSE
 
-        embedded.close_findings(_BECAUSE)
-        embedded.deliver(publish)
+        engine.close_findings(_BECAUSE)
+        engine.deliver(publish)
     return closed

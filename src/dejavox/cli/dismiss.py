@@ -5,21 +5,18 @@ import asyncio
 import getpass
 import os
 import re
-import sys
 
 import msgspec
 from msgspec.structs import replace
 
-from dejavox.alerts import Formatter
 from dejavox.alerts.board import Board, only_uid, uid_prefix
 from dejavox.cli import config
 from dejavox.cli.terminal import printable, say
 from dejavox.errors import DejavoxError
-from dejavox.ingest.files import now_ms
-from dejavox.runtime.opening import open_state
+from dejavox.runtime.engine import Engine
 from dejavox.settings import Settings
 from dejavox_schemas import internal
-from dejavox_schemas.finding import Finding, Kind
+from dejavox_schemas.finding import Kind
 from dejavox_schemas.public import Dismissal
 from dejavox_streams.client import dismissing, lookup
 from dejavox_streams.topics import Topics
@@ -121,20 +118,12 @@ def _open_uid(board: Board) -> str:
 
 
 def _in_folder(settings: Settings, prefix: str, request: Dismissal) -> int:
-    from dejavox.runtime.embedded import Embedded  # This is slow to load, and Kafka needs none.
-
-    with open_state(settings) as (table, secret):
-        formatter, embedded = Formatter(settings, secret), Embedded(settings.rules, now_ms, table)
-        uids = (finding.uid for finding, _ in embedded.findings())
+    with Engine.open(replace(settings, allow=None)) as engine:
+        uids = (finding.uid for finding, _ in engine.findings())
         uid = only_uid(uids, prefix, str(settings.state), "open finding")
-        if not embedded.dismiss(internal.Dismiss(uid, request.reason, request.by)):
+        if not engine.dismiss(internal.Dismiss(uid, request.reason, request.by)):
             raise DejavoxError(f"{uid} could not be closed.")
-
-        def publish(finding: Finding) -> None:
-            sys.stdout.buffer.write(formatter(finding) + b"\n")
-            sys.stdout.buffer.flush()
-
-        embedded.deliver(publish)
+        engine.deliver(engine.print)
     say(f"{uid} is closed. Dismissed by {request.by}: {request.reason}")
     say(_REOPENS)
     return 0

@@ -42,7 +42,9 @@ def run(options: argparse.Namespace) -> int:
 
     output = options.output or Path(f"finding-{Path(alerts[0].uid[:8]).name}.html")
     output.touch(mode=0o600)
-    output.write_text(page.render(standing, alerts, exhibits), encoding="utf-8")
+    output.write_text(
+        page.render(standing, alerts, exhibits, settings.rules.thresholds), encoding="utf-8"
+    )
     if lost := [exhibit for exhibit in exhibits if exhibit.lost]:
         say(
             f"{len(lost)} of {len(exhibits)} records could not be read, such as "

@@ -15,9 +15,8 @@ from dejavox.alerts.terms import json_line
 from dejavox.cli import config
 from dejavox.cli.terminal import printable, say
 from dejavox.errors import DejavoxError
-from dejavox.ingest.files import now_ms
 from dejavox.ingest.text import bounded
-from dejavox.runtime.opening import open_state
+from dejavox.runtime.engine import Engine
 from dejavox.settings import Settings
 from dejavox_streams.client import lookup
 from dejavox_streams.topics import Topics
@@ -91,11 +90,9 @@ def _from_kafka(settings: Settings, prefix: str, account: str | None) -> Board:
 
 
 def _from_folder(settings: Settings, prefix: str, account: str | None) -> Board:
-    """No tick is run, so that looking closes nothing and expires nothing."""
-    from dejavox.runtime.embedded import Embedded  # This is slow to load, and Kafka needs none.
-
-    with open_state(settings) as (table, secret):
-        findings = Embedded(settings.rules, now_ms, table).findings()
+    """Read a state folder's open findings. No tick is run, so nothing closes or expires."""
+    with Engine.open(replace(settings, allow=None)) as engine:
+        findings, secret = engine.findings(), engine.secret
 
     def shown(real: str) -> str:
         return pseudonym(real, secret) if settings.pseudonymise else real

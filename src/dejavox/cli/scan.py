@@ -1,21 +1,19 @@
 """`dejavox scan`: the same detection as a worker's, over files."""
 
 import argparse
-import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from dejavox.alerts import Formatter
 from dejavox.alerts.terms import json_line
 from dejavox.cli import config
 from dejavox.cli.terminal import progress_bar, say
 from dejavox.errors import DejavoxError
 from dejavox.ingest import chunks
-from dejavox.ingest.files import InputFiles, now_ms
-from dejavox.runtime.decoder_pool import DecoderPool
-from dejavox.runtime.opening import open_state
+from dejavox.ingest.files import InputFiles
+from dejavox.runtime.decoders import DecoderPool
+from dejavox.runtime.engine import Engine, require_a_lasting_secret
 from dejavox_schemas.finding import Activity, Finding
 
 # With no state there is nothing for a secret to protect, and a fixed one makes runs repeatable.
@@ -51,33 +49,29 @@ def run(options: argparse.Namespace) -> int:
     dropped: Counter[str] = Counter()
     findings: set[str] = set()
     grown: set[str | None] = set()
+    # A verdict may name a finding that turns out to be retries, and so is not upheld.
+    upheld: set[str] = set()
     started, watch = time.monotonic(), chunks.ChunkWatch()
     with ExitStack() as stack:
-        table, secret = None, (settings.secret or _FIXED_SECRET).encode()
-        if settings.state:
-            table, secret = stack.enter_context(open_state(settings))
-        elif settings.pseudonymise and not settings.secret:
-            raise DejavoxError("Pseudonyms need a secret: set DEJAVOX_SECRET, or use --state.")
-        decoder = stack.enter_context(closing(DecoderPool(settings, secret, options.jobs)))
+        require_a_lasting_secret(settings)
+        engine = stack.enter_context(Engine.open(settings, _FIXED_SECRET))
+        decoder = stack.enter_context(closing(DecoderPool(settings, engine.secret, options.jobs)))
         verdicts = options.verdicts and stack.enter_context(Path(options.verdicts).open("wb", 0))
-        formatter = Formatter(settings, secret)
 
         def publish(finding: Finding) -> None:
-            sys.stdout.buffer.write(formatter(finding) + b"\n")
-            sys.stdout.buffer.flush()
+            engine.print(finding)
             if finding.activity is not Activity.CLOSE:
                 findings.add(finding.uid)
-            elif finding.merged_into:
+            elif finding.merged_into or finding.is_withdrawal:
                 findings.discard(finding.uid)
+            if finding.activity is Activity.CLOSE and not finding.is_withdrawal:
+                upheld.add(finding.uid)
 
         def on_idle() -> None:
-            embedded.catch_up()
-            embedded.deliver(publish)
+            engine.catch_up()
+            engine.deliver(publish)
 
-        # This is slow to load, so it loads while the first decoding process starts.
-        from dejavox.runtime.embedded import Embedded
-
-        embedded = Embedded(settings.rules, now_ms, table, settings.allow)
+        engine.load()  # This is slow, so it is done while the first decoding process starts.
         progress = stack.enter_context(progress_bar("records"))
         for fingerprint in decoder(inputs, on_idle):
             progress.update()
@@ -86,13 +80,13 @@ def run(options: argparse.Namespace) -> int:
                 continue
             if fingerprint.outcome == "result":
                 outcomes["results"] += 1
-                embedded.add(fingerprint)
-                embedded.deliver(publish)
+                engine.add(fingerprint)
+                engine.deliver(publish)
                 continue
             if watch.began(fingerprint.reason):
                 say(chunks.ADVICE)
-            verdict = embedded.check(fingerprint)
-            embedded.deliver(publish)
+            verdict = engine.check(fingerprint)
+            engine.deliver(publish)
             outcomes[verdict.verdict] += 1
             dropped.update(fingerprint.dropped)
             if verdict.verdict in ("suspect", "adversarial"):
@@ -103,8 +97,10 @@ def run(options: argparse.Namespace) -> int:
                 verdicts.write(json_line(verdict) + b"\n")
             if verdict.verdict == "rejected" and outcomes["rejected"] <= _REJECTIONS_SHOWN:
                 say(f"Rejected {verdict.id}: {verdict.reason}")
-        embedded.finish()
-        embedded.deliver(publish)
+        engine.finish()
+        engine.deliver(publish)
+        if grown and not findings:
+            upheld.update(finding.uid for finding, _ in engine.findings())
 
     counts = ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common())
     say(f"{outcomes.total():,} records in {time.monotonic() - started:.1f} s: {counts or 'none'}.")
@@ -113,14 +109,13 @@ def run(options: argparse.Namespace) -> int:
     if dropped:
         fields = ", ".join(f"{name} in {count:,}" for name, count in dropped.most_common())
         say(f"Fields dropped or cut, by number of records: {fields}. `dejavox doctor` says why.")
-    if (lone := outcomes["results"] - embedded.joined_results) > 0:
+    if (lone := outcomes["results"] - engine.joined_results) > 0:
         say(f"{lone:,} results met no query that was waiting for one.")
     for why, count in unchecked.items():
         say(f"{count:,} {why}.")
-    for name, count in embedded.spared.items():
+    for name, count in engine.spared.items():
         say(f"{count:,} spared by the allow-list entry {name}.")
-    findings -= embedded.withdrawn
     say(f"Findings opened or changed: {len(findings):,}.")
     if outcomes.total() == outcomes["rejected"] > 0:
         raise DejavoxError("No record could be read, so nothing was checked.")
-    return 1 if findings or grown - embedded.withdrawn else 0
+    return 1 if findings or grown & upheld else 0

@@ -6,7 +6,7 @@ import asyncio
 from dejavox.cli import config
 from dejavox.cli.terminal import say, start_logging
 from dejavox.errors import DejavoxError
-from dejavox.runtime.decoder_pool import usable_cores
+from dejavox.runtime.decoders import usable_cores
 from dejavox.server.access import DEFAULT_PORT, ListenAddress
 from dejavox.settings import Settings
 

@@ -105,7 +105,7 @@ def _script(settings: Settings, principal: str, command_config: str | None) -> I
             "`dejavox serve`",
             {
                 "Read": [topics.deployment, topics.receipts],
-                "Write": [topics.postings, topics.matches],
+                "Write": [topics.postings],
             },
         ),
     }

@@ -1,6 +1,6 @@
 """The user's traffic as `tune` needs it: fingerprints, and a few clips. It is only in memory."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
@@ -12,7 +12,7 @@ from dejavox.cli.terminal import progress_bar
 from dejavox.ingest.files import InputFiles
 from dejavox.ingest.records import Reader, Record
 from dejavox.lab.material import QUERY_SAMPLES
-from dejavox.runtime.decoder_pool import DecoderPool
+from dejavox.runtime.decoders import DecoderPool
 from dejavox.settings import Settings
 from dejavox_schemas.internal import Fingerprint
 from dejavox_streams.client import lookup
@@ -32,10 +32,10 @@ class Sample:
         self.unscored = 0
         self.clips: list[Samples] = []
         """The beginnings of the first queries, to simulate attacks with."""
-        self._results: dict[str, Fingerprint] = {}
+        self._results: defaultdict[str, list[Fingerprint]] = defaultdict(list)
 
     def add(self, records: Iterable[Record]) -> None:
-        """A record is held only until its fingerprint comes back."""
+        """Fingerprint records. Each is held only until its fingerprint comes back."""
         settings, waiting = self._settings, deque[Record]()
         reader, secret = Reader(settings), (settings.secret or "tune").encode()
 
@@ -49,8 +49,8 @@ class Sample:
                 record = waiting.popleft()
                 progress.update()
                 self.unscored += fingerprint.outcome in ("rejected", "unscorable")
-                if fingerprint.result:
-                    self._results.setdefault(fingerprint.id, fingerprint)
+                if fingerprint.decision:
+                    self._results[fingerprint.id].append(fingerprint)
                 elif fingerprint.outcome == "scored":
                     self.queries.append(fingerprint)
                     if len(self.clips) < _CLIPS and (reading := reader.read(record)):
@@ -58,14 +58,14 @@ class Sample:
                         self.clips.append(samples[:QUERY_SAMPLES].copy())
 
     @property
-    def results(self) -> list[Fingerprint]:
-        """The late results that belong to the queries."""
-        return [self._results[query.id] for query in self.queries if query.id in self._results]
+    def decided_late(self) -> int:
+        """The number of queries that have a late result."""
+        return sum(query.id in self._results for query in self.queries)
 
     def traffic(self) -> list[Fingerprint]:
-        """In order of time, which a topic's partitions are not. Each result follows its query."""
+        """List the queries in order of time, each followed by its results."""
         queries = sorted(self.queries, key=lambda f: f.query.time_ms if f.query else 0)
-        return [each for query in queries for each in (query, self._results.get(query.id)) if each]
+        return [each for query in queries for each in (query, *self._results.get(query.id, ()))]
 
 
 def from_files(settings: Settings, paths: Sequence[str]) -> Sample:
@@ -75,7 +75,7 @@ def from_files(settings: Settings, paths: Sequence[str]) -> Sample:
 
 
 def from_topic(settings: Settings, count: int) -> Sample:
-    """The newest records. The reader joins no group and commits nothing."""
+    """Sample the newest records. The reader joins no group and commits nothing."""
     sample, topics = Sample(settings), Topics(settings)
 
     def records() -> Iterator[Record]:

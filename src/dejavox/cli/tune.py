@@ -57,7 +57,7 @@ def run(options: argparse.Namespace) -> int:
     count = min(_ATTACKS, len(clips) // 2)
     costs = tune.cost(Material("yours", clips[:count], clips[count:]), settings.rules, chosen.rules)
 
-    queries, results = len(sample.queries), len(sample.results)
+    queries, results = len(sample.queries), sample.decided_late
     joined = f", {results:,} with late results" if settings.results else ""
     lines = [
         f"From {queries:,} genuine queries{joined} ({sample.unscored:,} more were not scored):"
@@ -79,7 +79,7 @@ def run(options: argparse.Namespace) -> int:
         f"    {name:<14}{_cell(c['before']):<14}{_cell(c['after'])}" for name, c in costs.items()
     ]
     names = ("paper_distance",) if settings.profile == "paper" else ("match_score", "close_score")
-    values = [f"{name} = {getattr(chosen.rules, name)}" for name in names]
+    values = [f"{name} = {getattr(chosen.rules.thresholds, name)}" for name in names]
     options.out.write_text(
         "".join(f"{line}\n" for line in (*(f"# {text}" for text in lines), *values))
     )

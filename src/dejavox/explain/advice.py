@@ -8,13 +8,13 @@ _STEP_UP = (
     "and do not lock them: an attacker could use that to shut customers out."
 )
 _BROKEN_IN = (
-    "Treat each account that let a member in as taken over: end its sessions, review what was done "
-    "in that call, and reach the customer by another channel."
+    "Treat each account that let {} in as taken over: end its sessions, review what was done in "
+    "that call, and reach the customer by another channel."
 )
 _BY_KIND: dict[str, str] = {
     Kind.PROBING: f"Somebody is adjusting one recording until the verifier accepts it. {_STEP_UP}",
     Kind.REPLAY: (
-        "Find the first call that held this recording, which may be the customer's own. If the "
+        "The original use of this recording may be the customer's own call. If the replay's "
         "sender is a monitor of yours, put it on the allow-list. Otherwise somebody has a "
         f"recording of the customer. {_STEP_UP}"
     ),
@@ -38,7 +38,8 @@ _BY_KIND: dict[str, str] = {
 }
 
 
-def next_steps(finding: Alert, *, any_accepted: bool) -> list[str]:
+def next_steps(finding: Alert, *, any_let_in: bool) -> list[str]:
+    """List what to do. `any_let_in` says that a member other than the original was accepted."""
     if finding.merged_into:
         return [f"Go on with the finding that it joined: dejavox explain {finding.merged_into}"]
     if finding.kind not in _BY_KIND or finding.severity == "informational":
@@ -46,7 +47,9 @@ def next_steps(finding: Alert, *, any_accepted: bool) -> list[str]:
     is_attack = finding.kind not in (Kind.UNSCORABLE, Kind.BACKGROUND)
     if finding.dismissed_by:
         return ["Nothing, if the dismissal was right. If the campaign grows, a new finding opens."]
-    steps = [_BROKEN_IN] if (is_attack and any_accepted) or finding.severity == "critical" else []
+    steps = []
+    if (is_attack and any_let_in) or finding.severity == "critical":
+        steps.append(_BROKEN_IN.format("a replay" if finding.kind == Kind.REPLAY else "a member"))
     steps.append(_BY_KIND[finding.kind])
     if finding.is_open:
         command = f'dejavox dismiss {finding.uid[:8]} --reason "..."'

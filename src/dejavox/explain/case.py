@@ -32,7 +32,7 @@ class Exhibit:
 
 
 def listed_members(alerts: list[Alert]) -> list[Member]:
-    """From every alert, since each lists only a few. A late decision is in the later alerts."""
+    """Gather the members from every alert, since each lists only a few, with their decisions."""
     members: dict[Position, Member] = {}
     for alert in alerts:
         for member in alert.members:
@@ -41,7 +41,7 @@ def listed_members(alerts: list[Alert]) -> list[Member]:
 
 
 def shown_members(listed: list[Member]) -> list[Member]:
-    """The earliest, the latest, and the first ones between them that the verifier accepted."""
+    """Choose the earliest members, the latest, and the first accepted ones between them."""
     first, rest = listed[:_AT_EACH_END], listed[_AT_EACH_END:]
     accepted = [member for member in rest[:-_AT_EACH_END] if member.accepted]
     return first + accepted[:_ACCEPTED] + rest[-_AT_EACH_END:]
@@ -56,7 +56,7 @@ def records_in_files(positions: Collection[Position]) -> Iterator[Record]:
 def exhibits(
     alerts: list[Alert], records: Iterable[Record], settings: Settings, denied: Collection[str] = ()
 ) -> list[Exhibit]:
-    """In order of time. `denied` names the topics that this user may not read."""
+    """Pair members with their audio, in order of time. This user may not read `denied` topics."""
     reader, by_position = Reader(settings), {record.position: record for record in records}
     disclosed = _Disclosed.by(alerts)
     found = []
@@ -118,12 +118,12 @@ def _exhibit(
 
 
 def _order(member: Member) -> tuple[int, int]:
-    """Members whose times CEF left out stay in the order of their listing."""
+    """Sort by time. Members whose times CEF left out stay in the order of their listing."""
     return member.time_ms, member.position.offset if member.time_ms else 0
 
 
 def _with_result(member: Member, other: Member) -> Member:
-    """The member, with the other's decision and score where it has none."""
+    """Return the member, with the other's decision and score where it has none."""
     return replace(
         member,
         accepted=other.accepted if member.accepted is None else member.accepted,

@@ -49,7 +49,7 @@ def _shape(levels: Frames) -> Frames:
 
 
 def _shared_stretch(first: Frames, second: Frames) -> tuple[slice, slice]:
-    """As the detector's local DTW finds it, or the two beginnings if it finds none."""
+    """Find the shared stretch by the detector's local DTW, or else take the two beginnings."""
     speech = [harmonics.speech(energies) for energies in (first, second)]
     signatures = [signature.signature(found.energies) for found in speech if found]
     if len(signatures) == 2:

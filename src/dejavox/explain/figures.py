@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
-from dejavox import pages, thresholds
+from dejavox import pages
 from dejavox.explain.case import Exhibit
 from dejavox.explain.comparison import AlignedPair
 from dejavox.explain.evidence import Measurements
@@ -58,14 +58,16 @@ def side_by_side(comparison: AlignedPair, numbers: Sequence[int]) -> str:
     return pages.image(figure)
 
 
-def waveforms(evidence: Measurements, repeat: Measurements, numbers: Sequence[int]) -> str:
+def waveforms(
+    evidence: Measurements, repeat: Measurements, numbers: Sequence[int], waveform_z: float
+) -> str:
     figure = pages.new_figure(height=2.8)
     titles = ("Members {} and {}".format(*numbers), "A repeat, for comparison")
     panels = figure.subplots(1, 2, sharey=True)
     for axes, title, each in zip(panels, titles, (evidence, repeat), strict=True):
         lags_ms = (np.arange(len(each.z_by_lag)) - len(each.z_by_lag) / 2) / 4
         axes.plot(lags_ms, each.z_by_lag, color="#2f6db5", linewidth=0.9)
-        for bar in (-thresholds.WAVEFORM_Z, thresholds.WAVEFORM_Z):
+        for bar in (-waveform_z, waveform_z):
             axes.axhline(bar, color="#c62828", linestyle="--", linewidth=1)
         axes.set(title=title, xlabel="Lag, ms")
     panels[0].set(ylabel="Correlation, z")

@@ -6,20 +6,25 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from dejavox import pages, thresholds
+from dejavox import pages
 from dejavox.alerts.board import Standing
 from dejavox.alerts.reading import Alert
 from dejavox.alerts.terms import distinct
 from dejavox.explain import advice, evidence, figures
 from dejavox.explain.case import Exhibit, listed_members
 from dejavox.explain.comparison import compare
+from dejavox.stages.retries import split_first_attempt
+from dejavox.thresholds import Thresholds
+from dejavox_schemas.finding import Kind, Member
 
 # Shown as escapes: in a sender's text they could reverse an account's name, or hide in it.
 _UNSEEN = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u200b\u2028-\u202e\u2066-\u2069]")
 _NAMES_SHOWN = 200
 
 
-def render(standing: Standing, alerts: list[Alert], exhibits: list[Exhibit]) -> str:
+def render(
+    standing: Standing, alerts: list[Alert], exhibits: list[Exhibit], thresholds: Thresholds
+) -> str:
     timed = [exhibit for exhibit in exhibits if exhibit.member.time_ms]
     accounts = Counter(exhibit.member.speaker for exhibit in timed)
     clips = [(n, e.samples) for n, e in enumerate(exhibits, 1) if e.samples is not None]
@@ -33,17 +38,27 @@ def render(standing: Standing, alerts: list[Alert], exhibits: list[Exhibit]) -> 
             "identical": np.array_equal(first, last),
             "mean_db": float(np.abs(comparison.difference).mean()),
         }
-        if found := evidence.between(first, last):
-            repeat = evidence.of_a_repeat()
-            image = figures.waveforms(found, repeat, (first_number, last_number))
+        if found := evidence.between(first, last, thresholds):
+            repeat = evidence.of_a_repeat(thresholds)
+            image = figures.waveforms(
+                found, repeat, (first_number, last_number), thresholds.waveform_z
+            )
             pair |= {"evidence": found, "repeat": repeat, "waveforms": image}
     listed = listed_members(alerts)
-    accepted = [(n, e.member) for n, e in enumerate(exhibits, 1) if e.member.accepted]
+    numbered = [(n, exhibit.member) for n, exhibit in enumerate(exhibits, 1)]
+    accepted = [(n, member) for n, member in numbered if member.accepted]
+    # The first use of a recording may be the customer's own call, which the verifier accepts.
+    original: list[Member] = []
+    if standing.alert.kind in (Kind.REPLAY, Kind.PROBING):
+        original, _ = split_first_attempt([member for _, member in numbered], thresholds.retry_ms)
+    let_in = any(member not in original for _, member in accepted)
     page = pages.render(
         "explain.html",
         alerts=_turning_points(alerts),
         finding=standing.alert,
-        steps=advice.next_steps(standing.alert, any_accepted=bool(accepted)),
+        steps=advice.next_steps(standing.alert, any_let_in=let_in),
+        uses=numbered if standing.alert.kind == Kind.REPLAY else [],
+        original=original,
         listed=len(listed),
         accepted=accepted,
         more_accepted=sum(bool(member.accepted) for member in listed) - len(accepted),
@@ -57,13 +72,13 @@ def render(standing: Standing, alerts: list[Alert], exhibits: list[Exhibit]) -> 
         scores=any(e.member.score is not None for e in timed) and figures.scores(timed),
         pair=pair,
         when=_when,
-        waveform_z=thresholds.WAVEFORM_Z,
+        waveform_z=thresholds.waveform_z,
     )
     return _UNSEEN.sub(lambda found: found[0].encode("unicode_escape").decode(), page)
 
 
 def _turning_points(alerts: list[Alert]) -> list[Alert]:
-    """The alerts that changed the kind, the severity or the count's digits, and the last one."""
+    """Choose the last alert, and those that changed the kind, severity or count's digits."""
     points: dict[tuple[str, str, str, int], Alert] = {}
     for alert in alerts:
         activity = "open" if alert.is_open else alert.activity
@@ -76,7 +91,7 @@ def _turning_points(alerts: list[Alert]) -> list[Alert]:
 def _not_shown(
     alerts: list[Alert], exhibits: list[Exhibit], standing: Standing
 ) -> dict[str, list[str]]:
-    """The accounts, sources and calls that the table of members lacks, which may be all."""
+    """List the accounts, sources and calls that the table of members lacks, which may be all."""
     members = [exhibit.member for exhibit in exhibits]
     known = {
         "accounts": (standing.accounts, {m.speaker for m in members}),

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from dejavox import thresholds
 from dejavox.audio import Samples
 from dejavox.features import harmonics, tones
 from dejavox.features.clip import Clip
@@ -12,29 +11,30 @@ from dejavox.features.narrowband import narrowband
 from dejavox.features.short_stft import short_stft, sustained_frames
 from dejavox.features.signature import signature
 from dejavox.features.sketch import sketch
+from dejavox.thresholds import DEFAULT, Thresholds
 
 
 class Analysis(NamedTuple):
     speech: Speech
-    """For anchored keys."""
+    """What the anchored keys are made from."""
     clip: Clip
 
 
-def analyse(wideband: Samples) -> Analysis | None:
-    """None if, once its tones are silenced, the signal holds no voiced speech."""
+def analyse(wideband: Samples, thresholds: Thresholds = DEFAULT) -> Analysis | None:
+    """Compute a signal's features, or None if it holds no voiced speech apart from tones."""
     if len(wideband) < WINDOW:
         return None
     samples = narrowband(wideband)
     spectra = short_stft(samples)
-    if (silenced := tones.without_tones(samples, spectra)) is not None:
+    if (silenced := tones.without_tones(samples, spectra, thresholds)) is not None:
         # The silence that now stands for the tones says nothing about the line's noise.
         samples, spectra = silenced, short_stft(silenced)._replace(noise=spectra.noise)
-        if spectra.power.sum(axis=1).max() < thresholds.NOISE_MARGIN * spectra.noise.sum():
+        if spectra.power.sum(axis=1).max() < thresholds.noise_margin * spectra.noise.sum():
             return None
     telephone = telephone_fbank(samples)
-    sustained = sustained_frames(spectra.power, len(telephone), thresholds.CLICK_DB)
-    speech = harmonics.speech(telephone, sustained)
-    if speech is None or speech.voiced.sum() < thresholds.SPEECH_FRAMES:
+    sustained = sustained_frames(spectra.power, len(telephone), thresholds.click_db)
+    speech = harmonics.speech(telephone, thresholds, sustained)
+    if speech is None or speech.voiced.sum() < thresholds.speech_frames:
         return None
-    clip = Clip(signature(speech.energies), sketch(spectra, speech))
+    clip = Clip(signature(speech.energies), sketch(spectra, speech, thresholds))
     return Analysis(speech, clip)

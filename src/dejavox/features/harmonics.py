@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dejavox import thresholds
 from dejavox.features.compiled import compiled
 from dejavox.features.fbank import Frames
+from dejavox.thresholds import DEFAULT, Thresholds
 
 # A band's steady noise is the level that it stays under for this share of the time.
 _NOISE_QUANTILE = 0.3
@@ -32,31 +32,36 @@ class Speech(NamedTuple):
     """Noise that is louder than the speech. It has been taken out of `energies`."""
 
 
-def speech(energies: Frames, sustained: NDArray[np.bool_] | bool = True) -> Speech | None:
-    """None for silence, steady noise and tones, which would all match their own kind.
+def speech(
+    energies: Frames, thresholds: Thresholds = DEFAULT, sustained: NDArray[np.bool_] | bool = True
+) -> Speech | None:
+    """Find the speech in a clip's FBANK energies, and hide the rest under a floor.
 
+    Returns None for silence, steady noise and tones, which would all match their own kind.
     Only a `sustained` frame can be voiced, because two clicks in one frame look like harmonics.
     """
     loudness = energies.sum(axis=1) + np.float32(1e-20)
-    voiced = (_ripple_db(energies) > thresholds.VOICED_RIPPLE_DB) & sustained
-    level = speech_level(loudness, voiced)
-    bursts = ~voiced & (loudness > level * 10 ** (thresholds.BURST_DB / 10))
-    floor = np.float32(10 ** (-thresholds.FAINT_DB / 10) * level / energies.shape[1] + 1e-10)
-    unpadded = energies[loudness >= level * 10 ** (-thresholds.PADDING_DB / 10)]
+    voiced = (_ripple_db(energies) > thresholds.voiced_ripple_db) & sustained
+    level = speech_level(loudness, voiced, thresholds)
+    bursts = ~voiced & (loudness > level * 10 ** (thresholds.burst_db / 10))
+    floor = np.float32(10 ** (-thresholds.faint_db / 10) * level / energies.shape[1] + 1e-10)
+    unpadded = energies[loudness >= level * 10 ** (-thresholds.padding_db / 10)]
     noise = np.sort(unpadded.T)[:, int(len(unpadded) * _NOISE_QUANTILE)]
-    margin = thresholds.NOISE_MARGIN * min(1.0, len(unpadded) / thresholds.SHORT_CLIP_FRAMES) ** 2
+    margin = thresholds.noise_margin * min(1.0, len(unpadded) / thresholds.short_clip_frames) ** 2
     if bursts.any():
         energies = energies * ~bursts[:, None]
     # Speech is looked for under a lower floor, so that a noisy clip is still checked.
-    if _harmonic_frames(energies, floor + noise * (2.5 + margin / 8)) < thresholds.SPEECH_FRAMES:
+    if _harmonic_frames(energies, floor + noise * (2.5 + margin / 8)) < thresholds.speech_frames:
         return None
-    faint = loudness < _voice_level(loudness[voiced], level) * 10 ** (-thresholds.ECHO_DB / 10)
+    faint = loudness < _voice_level(loudness[voiced], level) * 10 ** (-thresholds.echo_db / 10)
     return Speech(energies + (floor + noise * margin), float(level), faint, voiced, bursts)
 
 
-def speech_level(loudness: NDArray[np.float32], voiced: NDArray[np.bool_]) -> np.float32:
+def speech_level(
+    loudness: NDArray[np.float32], voiced: NDArray[np.bool_], thresholds: Thresholds
+) -> np.float32:
     """The loudness of one of the loudest frames, but no more than that of a voiced one."""
-    rank = min(thresholds.REFERENCE_RANK, len(loudness) // 3 + 1)
+    rank = min(thresholds.reference_rank, len(loudness) // 3 + 1)
     level: np.float32 = np.sort(loudness)[-rank]
     return min(level, loudness[voiced].max()) if voiced.any() else level
 

@@ -16,11 +16,11 @@ import numpy as np
 import scipy.fft
 from numpy.typing import NDArray
 
-from dejavox import thresholds
 from dejavox.features import harmonics, short_stft
 from dejavox.features.compiled import compiled
 from dejavox.features.harmonics import Speech
 from dejavox.features.short_stft import ShortSpectra
+from dejavox.thresholds import Thresholds
 
 Sketch: TypeAlias = bytes
 
@@ -36,11 +36,11 @@ _NOISE_MARGIN, _FAINTEST = 30, 1e-4
 _NOISE_QUANTILE = 0.15
 
 
-def sketch(spectra: ShortSpectra, speech: Speech) -> Sketch:
+def sketch(spectra: ShortSpectra, speech: Speech, thresholds: Thresholds) -> Sketch:
     frames = len(speech.voiced)
     whitened, totals = _whiten(*spectra)
     loudness = totals[1 : 2 * frames : 2] + (totals[: 2 * frames : 2] + totals[2::2][:frames]) / 2
-    has_signs = _is_loud(loudness, speech.voiced) & ~speech.bursts
+    has_signs = _is_loud(loudness, speech.voiced, thresholds) & ~speech.bursts
     flags = (has_signs * HAS_SIGNS | ~speech.voiced * UNVOICED | speech.faint * FAINT).astype(
         np.uint8
     )
@@ -81,8 +81,11 @@ def _signs(
     return is_positive
 
 
-def _is_loud(loudness: NDArray[np.float32], voiced: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """The signs of a quiet frame are those of the line's noise, and would only dilute the rest."""
+def _is_loud(
+    loudness: NDArray[np.float32], voiced: NDArray[np.bool_], thresholds: Thresholds
+) -> NDArray[np.bool_]:
+    """Find the frames worth sketching. A quiet frame's signs are only the line's noise."""
     noise = np.sort(loudness)[int(len(loudness) * _NOISE_QUANTILE)]
-    quietest = harmonics.speech_level(loudness, voiced) * 10 ** (-thresholds.SKETCH_RANGE_DB / 10)
+    level = harmonics.speech_level(loudness, voiced, thresholds)
+    quietest = level * 10 ** (-thresholds.sketch_range_db / 10)
     return loudness > max(quietest, 2 * noise)

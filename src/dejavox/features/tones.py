@@ -8,11 +8,11 @@ peaks, or it is *steady*, holding every frequency more exactly than a larynx can
 import numpy as np
 from numpy.typing import NDArray
 
-from dejavox import thresholds
 from dejavox.features import short_stft
 from dejavox.features.compiled import compiled
 from dejavox.features.narrowband import Narrowband
 from dejavox.features.short_stft import ShortSpectra
+from dejavox.thresholds import Thresholds
 
 _LOWEST_BIN = 3
 # No telephone tone is under 340 Hz, where a hummed "m" can be nearly pure.
@@ -27,13 +27,15 @@ _STEADY_REACH = 3
 _EDGE_FRAMES = 2
 
 
-def without_tones(samples: Narrowband, spectra: ShortSpectra) -> Narrowband | None:
+def without_tones(
+    samples: Narrowband, spectra: ShortSpectra, thresholds: Thresholds
+) -> Narrowband | None:
     """The samples with every tone faded to silence, or None if there is no tone.
 
     A tone that lasts the whole clip is left alone. It is steady noise, and speech lies under it.
     """
     is_tone = _tone_frames(
-        *spectra, 10 ** (-thresholds.PURE_TONE_DB / 10), thresholds.STEADY_TONE_DRIFT
+        *spectra, 10 ** (-thresholds.pure_tone_db / 10), thresholds.steady_tone_drift
     )
     if not is_tone.any():
         return None

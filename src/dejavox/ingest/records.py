@@ -89,12 +89,12 @@ class Reader:
             self._parse_binary = protobuf_parser(settings)
 
     def read(self, record: Record) -> Reading | None:
-        """None for a record that is no query. Raises `Outage`, for a registry or a store."""
+        """Read a query, or return None for any other record. Raises `Outage`."""
         reading = self.read_event(record)
         return reading if isinstance(reading, Reading) else None
 
     def read_event(self, record: Record) -> Reading | ResultReading | None:
-        """A query, a late result, or None for a record that the filters leave out."""
+        """Read a query or a late result, or return None if the filters leave the record out."""
         event = self._event(record)
         if not isinstance(event, _Pointing):
             return event
@@ -106,7 +106,7 @@ class Reader:
         return event.reading._replace(query=query)
 
     def peek(self, record: Record) -> Reading | ResultReading | None:
-        """The same, without fetching the audio that a query points to."""
+        """Read a record as `read_event` does, without fetching the audio that it points to."""
         event = self._event(record)
         return event.reading if isinstance(event, _Pointing) else event
 
@@ -137,6 +137,9 @@ class Reader:
             return result
         if in_own_topic or not _meets(parts, self._filter):
             return None
+        may_be_bare = not (self._has_results or refusal) and _has_only_result_fields(parts)
+        if may_be_bare and (result := self._result(record, parts, in_own_topic)):
+            return result
         values = self._values(record, parts)
         if any(_has_lost_digits(values[name]) for name in TEXT_FIELDS):
             values = self._values(record, self.parts(record, exact=True))
@@ -151,13 +154,13 @@ class Reader:
         return _Pointing(reading, Request(record.position, pointer, sent_ms))
 
     def parts(self, record: Record, *, exact: bool = False) -> Parts:
-        """Everything that a path could name. There is no `body` if it cannot be read."""
+        """Open everything that a path could name. There is no `body` if it cannot be read."""
         parts = self._outside(record)
         self._open(record, parts, exact)
         return parts
 
     def values(self, record: Record) -> dict[str, Any]:
-        """Each field as the record has it."""
+        """Look up each query field, as the record has it."""
         return self._values(record, self.parts(record))
 
     def _query(self, values: dict[str, Any], refusal: str | None) -> Reading:
@@ -166,9 +169,10 @@ class Reader:
         return Reading(msgspec.structs.replace(query, **defaults), dropped, refusal or unusable)
 
     def _result(self, record: Record, parts: Parts, in_own_topic: bool) -> ResultReading | None:
-        """Where no filter or topic tells it apart, a result is what has a decision and no audio.
+        """Read a record as a result, or return None if it is not one.
 
-        A record with audio is always a query, or a sender could pass a probe off as a result.
+        Where no filter or topic tells it apart, a result is what has a decision and no audio. A
+        record with audio is always a query, or a sender could pass a probe off as a result.
         """
         if isinstance(body := parts.get("body"), bytes):
             with suppress(Rejected):
@@ -185,12 +189,12 @@ class Reader:
         return None
 
     def _is_query_with_audio(self, parts: Parts) -> bool:
-        """A result event may repeat the audio, if the two filters tell it from the query."""
+        """Whether a record has audio. A result may too, if the filters tell it from a query."""
         is_told_apart = self._result_filter and not _meets(parts, self._filter)
         return not is_told_apart and bool(self._value("audio", parts))
 
     def _outside(self, record: Record) -> Parts:
-        """The parts that need no look at the record's value."""
+        """Collect the parts that need no look at the record's value."""
         parts: Parts = {"key": record.key, "header": record.headers}
         if self._key_is_json and record.key:
             with suppress(Rejected):
@@ -260,13 +264,22 @@ class Reader:
         return child(parts.get("ce"), name) if value is None and name != "source" else value
 
     def _hidden_tenant(self, record: Record, parts: Parts) -> Any:
-        """What stands in the way of a tenant that the record seems to have, if anything does."""
+        """Find what prevents reading a tenant that the record seems to have, if anything does."""
         steps = self._paths.get("tenant")
         if steps and steps[0] in parts:
             return obstacle(parts, steps)
         if "body" not in parts and (steps or _NAMES_A_TENANT.search(record.value)):
             return "an unreadable body"
         return None
+
+
+def _has_only_result_fields(parts: Parts) -> bool:
+    """Whether a record is plainly a result, even with no `[results]` in the settings.
+
+    Any other field could mean a query whose audio is missing, which must count as unchecked.
+    """
+    body = parts.get("body")
+    return isinstance(body, dict) and "id" in body and body.keys() <= set(RESULT_FIELDS)
 
 
 def _conditions(written: Filter) -> _Conditions:

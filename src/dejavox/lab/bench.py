@@ -1,20 +1,17 @@
 """The detector on a bench: the product's own stages, fed by the lab, with a clock of its own."""
 
 import itertools
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from dejavox import thresholds
 from dejavox.audio.wav import to_wav
 from dejavox.rules import Rules
-from dejavox.runtime.embedded import Embedded
+from dejavox.runtime.engine import Engine
 from dejavox.stages.fingerprint import Fingerprinter
 from dejavox_schemas.finding import Activity, Finding
 from dejavox_schemas.internal import Fingerprint, KeyKind, Position
@@ -47,25 +44,17 @@ class Variant:
     name: str
     rules: Rules
     without: KeyKind | None = None
-    other_thresholds: Mapping[str, float] = field(default_factory=dict)
-    """Other values for some of `dejavox.thresholds`, which hold only while this variant runs."""
 
     def bench(self) -> "Bench":
-        return Bench(self.rules, self.without, self.other_thresholds)
+        return Bench(self.rules, self.without)
 
 
 class Bench:
-    """The clock follows the times of the queries that it is shown."""
+    """An engine whose clock follows the times of the queries that it is shown."""
 
-    def __init__(
-        self,
-        rules: Rules,
-        without: KeyKind | None = None,
-        other_thresholds: Mapping[str, float] | None = None,
-    ) -> None:
-        self._without, self._other_thresholds = without, other_thresholds
-        self._now_ms = 0
-        self._embedded = Embedded(rules, lambda: self._now_ms)
+    def __init__(self, rules: Rules, without: KeyKind | None = None) -> None:
+        self._without, self._now_ms = without, 0
+        self._engine = Engine(rules, lambda: self._now_ms)
 
     def show(self, fingerprint: Fingerprint) -> Verdict:
         if posting := fingerprint.posting:
@@ -76,9 +65,7 @@ class Bench:
             fingerprint = replace(
                 fingerprint, posting=replace(posting, kind=kind, anchored_keys=keys)
             )
-        other = self._other_thresholds
-        with mock.patch.dict(vars(thresholds), other) if other else nullcontext():
-            return self._embedded.check(fingerprint)
+        return self._engine.check(fingerprint)
 
     def decide(self, fingerprint: Fingerprint, *, accepted: bool) -> Verdict:
         """Show a query again, now with the verifier's decision."""
@@ -90,15 +77,15 @@ class Bench:
     def has_paged(self) -> bool:
         """Whether an alert since the last call would page somebody."""
         alerts: list[Finding] = []
-        self._embedded.deliver(alerts.append)
+        self._engine.deliver(alerts.append)
         return any(alert.is_alert for alert in alerts)
 
     def is_flagged(self, fingerprint: Fingerprint) -> bool:
-        """As known now: a campaign's first members are flagged only once it has a finding."""
-        return self._embedded.verdict_for(fingerprint) is not None
+        """Whether an earlier query is flagged now, as a campaign's first members later are."""
+        return self._engine.verdict_for(fingerprint) is not None
 
     def stride(self, traffic: Iterable[tuple[Fingerprint, bool]]) -> int | None:
-        """How many attack queries, marked True, it takes until one is flagged."""
+        """Count the attack queries, which are marked True, until one is flagged."""
         sent = 0
         for fingerprint, hostile in traffic:
             sent += hostile
@@ -107,9 +94,9 @@ class Bench:
         return None
 
     def findings(self) -> list[Finding]:
-        """The final state of each, leaving out the merged and the withdrawn. Ends the run."""
+        """End the run, and return each finding's final state, unless merged or withdrawn."""
         alerts: list[Finding] = []
-        self._embedded.finish()
-        self._embedded.deliver(alerts.append)
+        self._engine.finish()
+        self._engine.deliver(alerts.append)
         closes = (alert for alert in alerts if alert.activity is Activity.CLOSE)
-        return [f for f in closes if not f.merged_into and f.uid not in self._embedded.withdrawn]
+        return [f for f in closes if not f.merged_into and not f.is_withdrawal]

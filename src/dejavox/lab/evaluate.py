@@ -75,7 +75,7 @@ class Evaluation:
             "early_queries": stats.EARLY_QUERIES,
             "disguised_queries": evasion.QUERIES,
             "size": dataclasses.asdict(self.size),
-            "rules": dataclasses.asdict(self.rules),
+            "rules": _flattened(self.rules),
         }
         for part in PARTS:
             if part in parts:
@@ -350,3 +350,10 @@ def _summary(results: dict[str, Any], profile: str) -> dict[str, Any]:
         "genuine_queries": clean["queries"],
         "ms_per_query": sum(r["ms_per_query"] * r["queries"] for r in rows) / queries,
     }
+
+
+def _flattened(rules: Rules) -> dict[str, Any]:
+    """List the rules and their thresholds side by side, for the report."""
+    fields = dataclasses.asdict(rules)
+    thresholds: dict[str, Any] = fields.pop("thresholds")
+    return fields | thresholds

@@ -1,6 +1,5 @@
 """How soon an attacker who hides is caught. The attack is FakeBob, through a disguise."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -49,7 +48,6 @@ SCENARIOS = [
 ABLATED = ("nothing", "decoy", "speed", "reverberation", "noise", "paired heavy mix")
 # `paper` misses nearly every disguise, and a miss costs all 40 queries, so it meets only these.
 AGAINST_PAPER = (*ABLATED, "gain", "padding", "beep")
-_EVERY_CLOSE_CALL_PASSES = {"STRAIGHT_SHARE": 0}
 
 
 def ablations(rules: Rules) -> list[Variant]:
@@ -60,8 +58,10 @@ def ablations(rules: Rules) -> list[Variant]:
     }
     return [
         *(Variant(f"without {name}", rules, kind) for kind, name in names.items()),
-        Variant("without the timing check", rules, other_thresholds=_EVERY_CLOSE_CALL_PASSES),
-        Variant("without close calls", dataclasses.replace(rules, close_score=rules.match_score)),
+        Variant("without the timing check", rules.with_thresholds(straight_share=0)),
+        Variant(
+            "without close calls", rules.with_thresholds(close_score=rules.thresholds.match_score)
+        ),
     ]
 
 
@@ -75,7 +75,7 @@ def measure(
     rotating: bool,
     seed: int,
 ) -> dict[str, dict[str, Any]]:
-    """For each variant, which must all be of the fingerprinter's profile."""
+    """Measure queries to detection for each variant. All must have the fingerprinter's profile."""
     found: dict[str, list[int | None]] = {variant.name: [] for variant in variants}
     for number in range(len(speech.stolen)):
         traffic = _traffic(scenario, speech, decoys, fingerprinter, rotating, [seed, number])
@@ -117,7 +117,7 @@ def _traffic(
 
 
 def splice(clips: Sequence[Samples], rng: np.random.Generator, pieces: int) -> Samples:
-    """Tenths of a second from here and there: speech to the detector, but a copy of nothing."""
+    """Join random tenths of a second, which are speech to the detector but a copy of nothing."""
     parts = []
     for clip in (clips[i] for i in rng.integers(len(clips), size=pieces)):
         start = max(int(np.abs(clip).argmax()) - int(rng.integers(4_000)), 0)

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from dejavox.stages.campaign.flag_rate import beyond_chance
+from dejavox.stages.cluster.window import beyond_chance
+from dejavox.thresholds import DEFAULT
 
 _CUSTOMERS = 200_000
 _QUERIES = (1, 3, 10, 30)
@@ -13,10 +14,10 @@ _CORRELATIONS = (0.0, 0.1, 0.3)
 
 
 def false_pages(rate: float, assumed_rate: float, seed: int) -> dict[str, Any]:
-    """Per thousand customers in one window, if `rate` of genuine trials are flagged."""
+    """Simulate pages per thousand customers in a window, if `rate` of their trials are flagged."""
     rng, most = np.random.default_rng(seed), max(_QUERIES)
     needed = [
-        next((k for k in range(2, n + 1) if beyond_chance(k, n, assumed_rate)), n + 1)
+        next((k for k in range(2, n + 1) if beyond_chance(k, n, assumed_rate, DEFAULT)), n + 1)
         for n in range(1, most + 1)
     ]
     rows = []

@@ -19,7 +19,7 @@ _HISTORY = 5
 def measure(
     channel: Channel, speech: Material, fingerprinter: LabFingerprinter, seed: int
 ) -> dict[str, Any]:
-    """The share that are a critical replay at their second use, which begins at another moment."""
+    """Measure the share of accepted replays that are critical findings at their second use."""
     rng, caught = np.random.default_rng(seed), {"victim": 0, "another": 0}
     for x in speech.stolen:
         history = (speech.others[n] for n in rng.permutation(len(speech.others))[:_HISTORY])
@@ -32,7 +32,7 @@ def measure(
             bench = Bench(fingerprinter.rules)
             for fingerprint in (
                 *first_uses,
-                fingerprinter(again, _LATER_S, speaker=account, call="b"),
+                fingerprinter(again, _LATER_S, speaker=account, call="b", accepted=True),
             ):
                 bench.show(fingerprint)
             found = [(finding.kind, finding.severity) for finding in bench.findings()]
@@ -46,7 +46,7 @@ def measure(
 
 
 def share_linked(groups: Sequence[Sequence[Samples]], fingerprinter: LabFingerprinter) -> float:
-    """Each clip of a group goes to an account of its own. A group is linked if it has a finding."""
+    """Measure the share of groups that get a finding, with each clip at an account of its own."""
     linked = 0
     for clips in groups:
         bench = Bench(fingerprinter.rules)

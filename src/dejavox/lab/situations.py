@@ -92,7 +92,8 @@ def replay_hours_later(
     for n, x in enumerate(used):
         bench.show(fingerprinter(x, n, speaker=f"c{n}", accepted=True))
     caught = sum(
-        bench.show(fingerprinter(x, 5 * 3600, speaker=f"c{n}")).verdict == "adversarial"
+        bench.show(fingerprinter(x, 5 * 3600, speaker=f"c{n}", accepted=True)).verdict
+        == "adversarial"
         for n, x in enumerate(used)
     )
     critical = sum(

@@ -1,6 +1,5 @@
 """Thresholds for a chosen false-alert rate, from genuine traffic, and their cost in detection."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,23 +23,23 @@ class Rung:
     rules: Rules
     findings: int
     bound: float
-    """On false findings per query."""
+    """An upper bound on false findings per query."""
 
 
 def ladder(
     traffic: Sequence[Fingerprint], rules: Rules, progress: Callable[[], object]
 ) -> list[Rung]:
-    """Every probing finding counts as false. Replays do not depend on a threshold.
+    """Count the false findings in genuine traffic at each multiple of the thresholds.
 
-    The traffic may hold late results among its queries.
+    Every probing finding counts as false. Replays do not depend on a threshold. The traffic may
+    hold late results among its queries.
     """
     rungs, queries = [], sum(fingerprint.outcome == "scored" for fingerprint in traffic)
     for step in _STEPS:
-        stepped = dataclasses.replace(
-            rules,
-            match_score=round(rules.match_score * step),
-            close_score=round(rules.close_score * step),
-            paper_distance=round(rules.paper_distance / step, 2),
+        stepped = rules.with_thresholds(
+            match_score=round(rules.thresholds.match_score * step),
+            close_score=round(rules.thresholds.close_score * step),
+            paper_distance=round(rules.thresholds.paper_distance / step, 2),
         )
         bench = Bench(stepped)
         for fingerprint in traffic:
@@ -52,7 +51,7 @@ def ladder(
 
 
 def choose(rungs: list[Rung], rate: float) -> Rung:
-    """The most sensitive rung that, with all above it, is shown to meet the rate.
+    """Choose the most sensitive rung that, with all above it, is shown to meet the rate.
 
     A sample too small to show that is no reason to lower the thresholds. They then rise only as
     far as it takes to stop the findings that it can stop.
@@ -64,7 +63,7 @@ def choose(rungs: list[Rung], rate: float) -> Rung:
 
 
 def cost(speech: Material, before: Rules, after: Rules) -> dict[str, dict[str, dict[str, Any]]]:
-    """By disguise, for FakeBob's opening queries on the user's own clips at one account."""
+    """Measure detection of FakeBob on the user's clips, by disguise, under both sets of rules."""
     fingerprinter, variants = (
         LabFingerprinter(before, 0),
         [Variant("before", before), Variant("after", after)],

@@ -5,13 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dejavox import thresholds
 from dejavox.features import signature
 from dejavox.features.clip import Clip
 from dejavox.features.compiled import compiled
 from dejavox.matching import local_dtw, waveform
 from dejavox.matching.local_dtw import Peak
-from dejavox.rules import Rules
+from dejavox.thresholds import Thresholds
 
 
 class Overlap(NamedTuple):
@@ -21,13 +20,9 @@ class Overlap(NamedTuple):
     old: slice
     score: float
     agreement: float
-    z: float
+    has_same_waveform: bool
     voice_share: float
     """How much of what agrees is the callers' own voices, and not an echo or a noise."""
-
-    @property
-    def has_same_waveform(self) -> bool:
-        return self.z >= thresholds.WAVEFORM_Z
 
     def reaches(self, score: float) -> bool:
         """Whether the signatures score that much, or the waveforms leave no doubt."""
@@ -44,23 +39,25 @@ class Remainder(NamedTuple):
     """Between what is left, at the lag of what was shared."""
 
 
-def overlap(new: Clip, old: Clip) -> Overlap:
-    """Memory is the product of the lengths, so cut long clips."""
+def overlap(new: Clip, old: Clip, thresholds: Thresholds) -> Overlap:
+    """Find the stretch that two clips share. Memory is the product of their lengths."""
     alignment = local_dtw.align(new.signature, old.signature)
     if not alignment.score:
-        return Overlap(slice(0, 0), slice(0, 0), 0, 0, 0, 0)
+        return Overlap(slice(0, 0), slice(0, 0), 0, 0, False, 0)
     path = alignment.new, alignment.old, alignment.running
     new_is_voice, old_is_voice = new.is_voice, old.is_voice
-    first, last, lag, voice_share = _summarise(*path, new_is_voice, old_is_voice)
+    first, last, lag, voice_share = _summarise(
+        *path, new_is_voice, old_is_voice, float(thresholds.path_trim)
+    )
     in_new = [int(alignment.new[first]), int(alignment.new[last])]
     in_old = [int(alignment.old[first]), int(alignment.old[last])]
     peak = Peak(alignment.score, int(alignment.new[-1]), int(alignment.new[-1]) - lag)
-    (found,) = waveform.correlate(new, [old], [peak])
-    if found.z >= thresholds.WAVEFORM_Z:
+    (found,) = waveform.correlate(new, [old], [peak], thresholds)
+    if has_same_waveform := found.z >= thresholds.waveform_z:
         # A codec can spoil the signatures over much of a stretch whose waveforms still agree.
         in_new += [found.first, found.last]
         in_old += [found.first - lag, found.last - lag]
-        if voice_share * alignment.score < thresholds.ALIKE_SCORE:
+        if voice_share * alignment.score < thresholds.alike_score:
             # Any two voices earn that little by chance, so only the waveforms show what is shared.
             voice_share = 0
         voice_share = max(
@@ -68,55 +65,55 @@ def overlap(new: Clip, old: Clip) -> Overlap:
         )
     new_frames, old_frames = (slice(max(min(ends), 0), max(ends) + 1) for ends in (in_new, in_old))
     return Overlap(
-        new_frames, old_frames, alignment.score, alignment.agreement, found.z, voice_share
+        new_frames, old_frames, alignment.score, alignment.agreement, has_same_waveform, voice_share
     )
 
 
-def without(clip: Clip, sound: Clip, rules: Rules) -> Clip:
+def without(clip: Clip, sound: Clip, thresholds: Thresholds) -> Clip:
     """`clip`, blanked only where `sound` is heard: half of a prompt must not hide what follows."""
-    for _ in range(thresholds.PROMPT_PARTS):
+    for _ in range(thresholds.prompt_parts):
         (peak,) = local_dtw.peaks(clip.signature, [sound.signature])
-        if peak.score < thresholds.ALIKE_SCORE:
+        if peak.score < thresholds.alike_score:
             break
         # The sound may be minutes long, so only the stretch around the peak is aligned.
-        found = overlap(clip, sound.cut(peak.old_end, 4 * clip.frame_count))
-        if not found.reaches(rules.close_score):
+        found = overlap(clip, sound.cut(peak.old_end, 4 * clip.frame_count), thresholds)
+        if not found.reaches(thresholds.close_score):
             break
-        clip = _blank(clip, found.new)
+        clip = _blank(clip, found.new, thresholds)
     return clip
 
 
-def remainder(new: Clip, old: Clip, shared: Overlap, rules: Rules) -> Remainder:
+def remainder(new: Clip, old: Clip, shared: Overlap, thresholds: Thresholds) -> Remainder:
     lag, shared_frames = shared.new.start - shared.old.start, 0
-    for _ in range(thresholds.PROMPT_PARTS):
+    for _ in range(thresholds.prompt_parts):
         shared_frames += shared.new.stop - shared.new.start
-        new, old = _blank(new, shared.new), _blank(old, shared.old)
-        if not (shared := overlap(new, old)).reaches(rules.match_score):
+        new, old = _blank(new, shared.new, thresholds), _blank(old, shared.old, thresholds)
+        if not (shared := overlap(new, old, thresholds)).reaches(thresholds.match_score):
             break
     a, b = (
         signature.unpack(new.signature)[max(lag, 0) :],
         signature.unpack(old.signature)[max(-lag, 0) :],
     )
     products = a[: len(b)] * b[: len(a)]
-    marked = max(int(np.count_nonzero(products)), thresholds.OWN_SPEECH_BANDS)
+    marked = max(int(np.count_nonzero(products)), thresholds.own_speech_bands)
     return Remainder(new, old, shared_frames, int(products.sum()) / marked)
 
 
 def past_noises(
-    new: Clip, old: Clip, shared: Overlap, rules: Rules
+    new: Clip, old: Clip, shared: Overlap, thresholds: Thresholds
 ) -> tuple[Clip, Clip, Overlap] | None:
     """The clips and their overlap with shared echoes and noises blanked, if they still match."""
-    for _ in range(thresholds.PROMPT_PARTS):
-        if shared.voice_share >= thresholds.VOICE_SHARE:
+    for _ in range(thresholds.prompt_parts):
+        if shared.voice_share >= thresholds.voice_share:
             return new, old, shared
-        new, old = _blank(new, shared.new), _blank(old, shared.old)
-        if not (shared := overlap(new, old)).reaches(rules.match_score):
+        new, old = _blank(new, shared.new, thresholds), _blank(old, shared.old, thresholds)
+        if not (shared := overlap(new, old, thresholds)).reaches(thresholds.match_score):
             break
     return None
 
 
-def _blank(clip: Clip, frames: slice) -> Clip:
-    return clip.blank(frames.start - thresholds.BLUR_FRAMES, frames.stop + thresholds.BLUR_FRAMES)
+def _blank(clip: Clip, frames: slice, thresholds: Thresholds) -> Clip:
+    return clip.blank(frames.start - thresholds.blur_frames, frames.stop + thresholds.blur_frames)
 
 
 @compiled
@@ -126,11 +123,12 @@ def _summarise(
     running: NDArray[np.int64],
     new_is_voice: NDArray[np.bool_],
     old_is_voice: NDArray[np.bool_],
+    trim: float,
 ) -> tuple[int, int, int, float]:
     """Of a path: its first and last steps that matter, its lag, and the share that voices earn.
 
     A path runs on through silence for free, and may wander at its end. So the steps that matter
-    earn the middle 90% of the score, and the lag is the one at which most of it is earned.
+    leave out a share `trim` of the score at each end. The lag is the one that earns most.
     """
     lags = new - old
     least, by_lag = lags.min(), np.zeros(lags.max() - lags.min() + 1)
@@ -139,8 +137,8 @@ def _summarise(
         gain, before, highest = max(score - before, 0), score, max(highest, score)
         by_lag[lags[step] - least] += gain
         in_voice += gain * (new_is_voice[new[step]] and old_is_voice[old[step]])
-        first += highest < 0.05 * running[-1]
-        last += highest < 0.95 * running[-1]
+        first += highest < trim * running[-1]
+        last += highest < (1 - trim) * running[-1]
     return first, last, int(by_lag.argmax() + least), float(in_voice / by_lag.sum())
 
 

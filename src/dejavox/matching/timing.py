@@ -7,17 +7,16 @@ This is plain DTW, whose path bends wherever that makes the frames agree better.
 import numpy as np
 from numpy.typing import NDArray
 
-from dejavox import thresholds
 from dejavox.features import signature
 from dejavox.features.compiled import compiled, popcount
 from dejavox.features.signature import Signature, SignatureWords
 from dejavox.matching.local_dtw import Alignment, expand
-
-# Over more than 1.5 s, the path would run beyond a short match into other speech.
-_FRAMES = 48
+from dejavox.thresholds import Thresholds
 
 
-def keeps_time(new: Signature, old: Signature, alignment: Alignment) -> bool:
+def keeps_time(
+    new: Signature, old: Signature, alignment: Alignment, thresholds: Thresholds
+) -> bool:
     """Whether the DTW path, over 1.5 s around the middle of `alignment`, is one straight line.
 
     The line may slope, since an attacker may change the speed. Each step weighs as much as its
@@ -26,11 +25,11 @@ def keeps_time(new: Signature, old: Signature, alignment: Alignment) -> bool:
     a, b = signature.words(new), signature.words(old)
     middle = len(alignment.new) // 2
     i, j = alignment.new[middle], alignment.old[middle]
-    before = min(i, j, _FRAMES // 2)
-    after = min(len(a) - i, len(b) - j, _FRAMES - before)
+    before = min(i, j, thresholds.timing_frames // 2)
+    after = min(len(a) - i, len(b) - j, thresholds.timing_frames - before)
     path = _path(a[i - before : i + after], b[j - before : j + after])
-    share = _share_on_a_line(path, float(thresholds.STRAIGHT_TOLERANCE_FRAMES))
-    return share >= thresholds.STRAIGHT_SHARE
+    share = _share_on_a_line(path, float(thresholds.straight_tolerance_frames))
+    return share >= thresholds.straight_share
 
 
 @compiled

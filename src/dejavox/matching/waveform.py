@@ -16,6 +16,7 @@ from dejavox.features.clip import Clip
 from dejavox.features.compiled import compiled, popcount
 from dejavox.features.sketch import HAS_SIGNS, SIGN_BYTES
 from dejavox.matching.local_dtw import Peak
+from dejavox.thresholds import Thresholds
 
 # Signs are compared 64 at a time. A frame is two such words.
 _WORD = 64
@@ -25,14 +26,12 @@ _LAGS = 2 * _REACH_WORDS * _WORD
 # Up to 4 s is compared. A peak is where a stretch ends, so most of that lies before it.
 _FRAMES_BEFORE, _FRAMES_AFTER = 96, 32
 # A quarter of a second is tried first, and most pairs get no further.
-_TRIAL_WORDS, _TRIAL_Z = 16, 4.5
-# A rival is over 2 ms from the peak, since no voice has a shorter period.
-_RIVAL_LAGS, _RIVAL_WEIGHT = 8, 0.6
-# A rival higher than any genuine repeat's is an echo of the copy, and counts for no more than this.
-_HIGHEST_RIVAL = 14.0
+_TRIAL_WORDS = 16
 
 _Bytes = NDArray[np.uint8]
 _Words = NDArray[np.uint64]
+_Rivals = tuple[int, float, float]
+"""`rival_lags`, `rival_weight` and `highest_rival`, in a form that compiled code can take."""
 
 
 class Correlation(NamedTuple):
@@ -42,8 +41,10 @@ class Correlation(NamedTuple):
     """The first and last frame, of the new clip, of the stretch on which the waveforms agree."""
 
 
-def correlate(new: Clip, olds: Sequence[Clip], peaks: Sequence[Peak]) -> list[Correlation]:
-    """One for each old clip and its peak. `z` is 0 where either clip has no sketch."""
+def correlate(
+    new: Clip, olds: Sequence[Clip], peaks: Sequence[Peak], thresholds: Thresholds
+) -> list[Correlation]:
+    """Correlate the new clip with each old one. `z` is 0 where either clip has no sketch."""
     if not (new.sketch and olds):
         return [Correlation(0.0, 0, 0)] * len(olds)
     pairs = [
@@ -52,12 +53,18 @@ def correlate(new: Clip, olds: Sequence[Clip], peaks: Sequence[Peak]) -> list[Co
     ]
     joined = np.frombuffer(b"".join([old.sketch for old in olds]), np.uint8)
     found = _correlate_all(
-        np.frombuffer(new.sketch, np.uint8), new.frame_count, joined, np.array(pairs)
+        np.frombuffer(new.sketch, np.uint8),
+        new.frame_count,
+        joined,
+        np.array(pairs),
+        float(thresholds.trial_z),
+        _rivals(thresholds),
+        float(thresholds.stretch_agreement),
     )
     return [Correlation(z, int(first), int(last)) for z, first, last in found.tolist()]
 
 
-def z_by_lag(new: Clip, old: Clip, peak: Peak) -> NDArray[np.float64]:
+def z_by_lag(new: Clip, old: Clip, peak: Peak, thresholds: Thresholds) -> NDArray[np.float64]:
     """The correlation itself, on the scale of `z`, at each lag of a quarter of a millisecond.
 
     It is scaled so that its largest value is `z`, which allows for the peak's rival.
@@ -68,13 +75,23 @@ def z_by_lag(new: Clip, old: Clip, peak: Peak) -> NDArray[np.float64]:
     )
     sums = _sums(new_signs, np.flatnonzero(in_new), old_signs, in_old)
     chance = np.sqrt(_WORD * max(min(in_new.sum(), in_old.sum()), 1))
-    z, _ = _clear_peak(sums, chance)
+    z, _ = _clear_peak(sums, chance, _rivals(thresholds))
     return sums.astype(np.float64) * (z / max(int(np.abs(sums).max()), 1))
+
+
+def _rivals(thresholds: Thresholds) -> _Rivals:
+    return thresholds.rival_lags, float(thresholds.rival_weight), float(thresholds.highest_rival)
 
 
 @compiled
 def _correlate_all(
-    new_sketch: _Bytes, new_frames: int, old_sketches: _Bytes, pairs: NDArray[np.int64]
+    new_sketch: _Bytes,
+    new_frames: int,
+    old_sketches: _Bytes,
+    pairs: NDArray[np.int64],
+    trial_z: float,
+    rivals: _Rivals,
+    stretch_agreement: float,
 ) -> NDArray[np.float64]:
     """Shape (olds, 3): the fields of each `Correlation`. The old sketches lie end to end."""
     found, start = np.zeros((len(pairs), 3)), 0
@@ -86,7 +103,9 @@ def _correlate_all(
             old, in_old = _window(
                 old_sketches[start : start + size], old_frames, old_end - _FRAMES_BEFORE
             )
-            z, first_word, last_word = _correlate(new, in_new, old, in_old)
+            z, first_word, last_word = _correlate(
+                new, in_new, old, in_old, trial_z, rivals, stretch_agreement
+            )
             found[n, 0], found[n, 1], found[n, 2] = (
                 z,
                 first + first_word // 2,
@@ -114,7 +133,13 @@ def _window(sketch: _Bytes, frames: int, first: int) -> tuple[_Words, NDArray[np
 
 @compiled
 def _correlate(
-    new: _Words, in_new: NDArray[np.bool_], old: _Words, in_old: NDArray[np.bool_]
+    new: _Words,
+    in_new: NDArray[np.bool_],
+    old: _Words,
+    in_old: NDArray[np.bool_],
+    trial_z: float,
+    rivals: _Rivals,
+    stretch_agreement: float,
 ) -> tuple[float, int, int]:
     """`z`, and the first and last word of the stretch that agrees."""
     words = np.nonzero(in_new)[0]
@@ -125,13 +150,13 @@ def _correlate(
             trial[tried % _TRIAL_WORDS] = word
             tried += 1
     trial = trial[:tried]
-    if _envelope_peak(_sums(new, trial, old, in_old))[0] <= _TRIAL_Z * np.sqrt(_WORD * len(trial)):
+    if _envelope_peak(_sums(new, trial, old, in_old))[0] <= trial_z * np.sqrt(_WORD * len(trial)):
         return 0.0, 0, 0
 
     sums = _sums(new, words, old, in_old)
-    z, lag = _clear_peak(sums, np.sqrt(_WORD * min(len(words), in_old.sum())))
+    z, lag = _clear_peak(sums, np.sqrt(_WORD * min(len(words), in_old.sum())), rivals)
 
-    # The stretch is the run of words that gains most over a third of a good agreement.
+    # The stretch is the run of words that gains most over a share of the typical agreement.
     agreements, sign = np.zeros(len(words)), 1 if sums[lag] > 0 else -1
     total = squares = 0.0
     for n, word in enumerate(words):
@@ -139,7 +164,7 @@ def _correlate(
         if 0 <= at < len(old) - 1 and in_old[at] and in_old[at + 1]:
             agreements[n] = sign * _agreement(new[word], old[at], old[at + 1], lag % _WORD)
             total, squares = total + agreements[n], squares + agreements[n] ** 2
-    bar = squares / max(total, 1.0) / 3
+    bar = squares / max(total, 1.0) * stretch_agreement
     best, gain, start, first, last = 0.0, 0.0, 0, 0, 0
     for n in range(len(words)):
         if gain <= 0:
@@ -174,12 +199,13 @@ def _agreement(signs: np.uint64, low: np.uint64, high: np.uint64, shift: int) ->
 
 
 @compiled
-def _clear_peak(sums: NDArray[np.int64], chance: float) -> tuple[float, int]:
+def _clear_peak(sums: NDArray[np.int64], chance: float, rivals: _Rivals) -> tuple[float, int]:
     """`z` and its lag. `chance` is the standard deviation of the sums of unrelated signs."""
+    rival_lags, rival_weight, highest_rival = rivals
     peak, lag = _envelope_peak(sums)
-    before, after = sums[: max(lag - _RIVAL_LAGS, 0)], sums[lag + _RIVAL_LAGS :]
+    before, after = sums[: max(lag - rival_lags, 0)], sums[lag + rival_lags :]
     rival = max(_envelope_peak(before)[0], _envelope_peak(after)[0])
-    return peak / chance - _RIVAL_WEIGHT * min(rival / chance, _HIGHEST_RIVAL), lag
+    return peak / chance - rival_weight * min(rival / chance, highest_rival), lag
 
 
 @compiled

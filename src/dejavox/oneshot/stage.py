@@ -8,6 +8,7 @@ import msgspec
 from dejavox.audio import Samples
 from dejavox.oneshot.checker import OneShotChecker, Trial
 from dejavox.settings import Settings
+from dejavox.stages.hashing import Keys
 from dejavox_schemas.internal import Fingerprint, OneShotResult
 
 
@@ -15,6 +16,7 @@ class OneShotStage:
     def __init__(self, settings: Settings, secret: bytes) -> None:
         assert settings.model
         assert settings.calibration
+        self._keys = Keys(secret)
         enrol = Path(settings.enrol) if settings.enrol else None
         self._checker = OneShotChecker(
             settings.model, Path(settings.calibration), enrol, secret, token=settings.model_token
@@ -23,7 +25,7 @@ class OneShotStage:
     def __call__(
         self, fingerprinted: Sequence[tuple[Fingerprint, Samples | None]]
     ) -> list[Fingerprint]:
-        """The same fingerprints, each with a one-shot result if it came with samples."""
+        """Add a one-shot result to each fingerprint that came with samples."""
         results = [fingerprint for fingerprint, _ in fingerprinted]
         trials = {}
         for n, (fingerprint, samples) in enumerate(fingerprinted):
@@ -34,7 +36,11 @@ class OneShotStage:
         checks = self._checker.check([trial for _, trial in trials.values()]) if trials else []
         for (n, (query, _)), check in zip(trials.items(), checks, strict=True):
             result = OneShotResult(
-                query, check.outcome, check.reason, self._checker.false_flag_rate
+                query,
+                check.outcome,
+                check.reason,
+                self._checker.false_flag_rate,
+                self._keys.of_account(query),
             )
             results[n] = msgspec.structs.replace(results[n], one_shot=result)
         return results

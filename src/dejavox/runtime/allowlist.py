@@ -13,11 +13,11 @@ from dejavox import limits
 from dejavox.audio.decode import decode
 from dejavox.errors import DejavoxError, Rejected
 from dejavox.features.analysis import analyse
-from dejavox.features.clip import Clip
 from dejavox.ingest.text import bounded, exact_text
 from dejavox.ingest.times import epoch_ms
 from dejavox.settings import check_name
-from dejavox.stages.campaign.allowed import Entry
+from dejavox.stages.campaign.sounds import AllowEntry, Sound
+from dejavox.thresholds import DEFAULT, Thresholds
 
 log = logging.getLogger("dejavox")
 
@@ -33,15 +33,16 @@ _Table = dict[str, Any]
 
 
 class AllowList:
-    def __init__(self, path: str | None) -> None:
-        self.entries: tuple[Entry, ...] = ()
+    def __init__(self, path: str | None, thresholds: Thresholds = DEFAULT) -> None:
+        self._thresholds = thresholds
+        self.entries: tuple[AllowEntry, ...] = ()
         self._files = [Path(path)] if path else []
         self._stamps = self._stat()
         if path:
             self._load()
 
     def refresh(self) -> None:
-        """A bad edit leaves the last good list in force, and is logged."""
+        """Read the list again if it has changed. A bad edit is logged, and changes nothing."""
         if (stamps := self._stat()) != self._stamps:
             self._stamps = stamps
             try:
@@ -62,7 +63,8 @@ class AllowList:
             self._files[1:] = [path.parent / name for name in audio if isinstance(name, str)]
             self._stamps[1:] = self._stat()[1:]
             self.entries = tuple(
-                _entry(table, number, path.parent) for number, table in enumerate(tables, 1)
+                _entry(table, number, path.parent, self._thresholds)
+                for number, table in enumerate(tables, 1)
             )
         except DejavoxError as error:
             raise DejavoxError(f"In {path}: {_as_sentence(error)}") from None
@@ -73,7 +75,7 @@ def _as_sentence(error: Exception) -> str:
 
 
 def _stamp(file: Path) -> tuple[int, ...] | None:
-    """Changes with the file's content or its permissions. None if the file cannot be reached."""
+    """Return a value that changes with the file or its permissions, or None if it is missing."""
     try:
         found = file.stat()
     except (OSError, ValueError):
@@ -97,7 +99,7 @@ def _read(file: Path, what: str) -> bytes:
 
 
 def _tables(path: Path) -> list[_Table]:
-    """The entries as they are written, with their fields' names in lower case."""
+    """Read the entries as they are written, with their fields' names in lower case."""
     try:
         # The text layer accepts any kind of line ending.
         text = io.TextIOWrapper(io.BytesIO(_read(path, "the allow-list")), "utf-8-sig")
@@ -115,7 +117,7 @@ def _tables(path: Path) -> list[_Table]:
     return tables
 
 
-def _entry(table: _Table, number: int, folder: Path) -> Entry:
+def _entry(table: _Table, number: int, folder: Path, thresholds: Thresholds) -> AllowEntry:
     name = table.get("name")
     try:
         for field in table:
@@ -129,15 +131,15 @@ def _entry(table: _Table, number: int, folder: Path) -> Entry:
             raise DejavoxError("it must have either audio, or both a speaker and a source")
         tenant = _text(table, "tenant") if "tenant" in table else None
         expires_ms = _expiry_ms(table.get("expires"))
-        clip = _clip(folder, table["audio"]) if audio else None
-        return Entry(name, expires_ms, tenant, speaker, source, clip)
+        sound = _sound(folder, table["audio"], name, thresholds) if audio else None
+        return AllowEntry(name, expires_ms, tenant, speaker, source, sound)
     except DejavoxError as error:
         named = f" ({name!r})" if isinstance(name, str) else ""
         raise DejavoxError(f"entry {number}{named}: {error}") from None
 
 
 def _text(table: _Table, field: str) -> str:
-    """Read as a query's field is, so that the two compare equal."""
+    """Read a field as a query's would be read, so that the two compare equal."""
     value = table.get(field, "")
     # TOML would drop the plus of a phone number that is not in quotes.
     may_be_number = field in ("speaker", "tenant")
@@ -157,12 +159,12 @@ def _expiry_ms(expires: object) -> int:
         raise DejavoxError(f"expires must be a date, such as 2027-06-30 ({error})") from None
 
 
-def _clip(folder: Path, name: str) -> Clip:
+def _sound(folder: Path, name: str, entry: str, thresholds: Thresholds) -> Sound:
     what = f"audio {name!r}"
     try:
-        analysis = analyse(decode(_read(folder / name, what), _LONGEST_S))
+        analysis = analyse(decode(_read(folder / name, what), _LONGEST_S), thresholds)
     except Rejected as error:
         raise DejavoxError(f"{what} cannot be used: {error}") from None
     if analysis is None:
         raise DejavoxError(f"{what} is silence or a tone, which never match anyway")
-    return analysis.clip
+    return Sound(0, analysis.clip.signature, sketch=analysis.clip.sketch, entry=entry)

@@ -13,11 +13,11 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from dejavox.rules import Rules
-from dejavox.runtime.format_1 import Migration
 from dejavox.runtime.topology import Place
 from dejavox.state.deployment import History
 from dejavox.state.seal import NotAuthentic
 from dejavox.state.table import Batch, Table
+from dejavox_schemas.internal import FORMAT
 
 _OFFSET_BYTES = 8
 _batch_decoder = msgspec.msgpack.Decoder(Batch)
@@ -41,16 +41,16 @@ class Changelog:
     def __init__(self, table: Table, place: Place, history: History, rules: Rules) -> None:
         self._table, self._place, self._history = table, place, history
         self._name = f"{place.stream} changelog"
-        self._migration = Migration(table, place.partition, history.secret, rules)
+        self._rules = rules
 
     @property
     def next_offset(self) -> int:
-        """Of the first record that the store has not had."""
+        """The offset of the first record that the store has not had."""
         offset = self._table.store.offset
         return 0 if offset is None else offset + 1
 
     def records_to_write(self) -> list[bytes]:
-        """For all the table's writes so far. Each holds the writes of whole messages."""
+        """Seal the table's uncommitted writes as records, each covering whole messages."""
         self._table.close_batch()
         batches, seal = self._table.closed_batches(), self._history.seal.seal
         return [
@@ -59,7 +59,7 @@ class Changelog:
         ]
 
     def commit(self, offsets: Iterable[int]) -> None:
-        """The broker has the records from `records_to_write`, at these offsets."""
+        """Commit the records from `records_to_write`, which the broker has at these offsets."""
         for offset in offsets:
             if offset != self.next_offset:
                 raise Fenced(f"Another worker wrote to {self._name} {self._place.partition}")
@@ -67,24 +67,23 @@ class Changelog:
 
     def restore(self, record: Stored) -> Literal["unauthentic", "fenced"] | None:
         """Apply a record that was read back, or else say why it is passed over."""
-        offset, value, timestamp = record
-        if self._history.facts.is_format_1(self._name, self._place.partition, offset):
-            self._migration.restore(value, timestamp, offset)
-            return None
+        offset, value, _ = record
         expected = int.from_bytes(value[:_OFFSET_BYTES])
         try:
             batch = self._history.seal.open(value[_OFFSET_BYTES:], self._context(expected))
         except NotAuthentic:
-            return "unauthentic"
+            from dejavox.runtime import migrations  # An earlier release may have written it.
+
+            return migrations.restore(self._table, self._place, self._history, self._rules, record)
         if expected != offset:
             return "fenced"
         self._table.restore(_batch_decoder.decode(batch), offset)
         return None
 
     def restored_to(self, end_offset: int) -> None:
-        """Every record before that offset has been read, or has left the changelog."""
+        """Note that every record before that offset has been read, or has left the changelog."""
         if end_offset > self.next_offset:
             self._table.commit_all(end_offset - 1)
 
     def _context(self, offset: int) -> bytes:
-        return f"{self._name} {self._place.partition} {offset}".encode()
+        return f"{self._name} {self._place.partition} {offset} format {FORMAT}".encode()

@@ -34,7 +34,7 @@ class DecoderProcess:
     """One child process. Use it from one thread at a time."""
 
     def __init__(self, settings: Settings, secret: bytes, *, one_shot: bool = False) -> None:
-        """With `one_shot`, the child also puts each query to the one-shot check."""
+        """Start the child. With `one_shot`, it also puts each query to the one-shot check."""
         self._arguments, self._one_shot = (settings, secret, one_shot), one_shot
         self._ready = False
         # After a failure, the records of that request go one by one, to find which is to blame.
@@ -50,7 +50,7 @@ class DecoderProcess:
         return fingerprints
 
     def some_of(self, records: Sequence[Record]) -> list[Fingerprint]:
-        """The fingerprints of as many of the first records as a short time allows, perhaps none.
+        """Fingerprint as many of the first records as a short time allows, perhaps none.
 
         A record that ends the child twice, the second time on its own, is given up on.
         """
@@ -87,7 +87,7 @@ class DecoderProcess:
         theirs.close()
 
     def _refuse(self, record: Record) -> Fingerprint:
-        """The record is read again without its audio, so that it counts against its account."""
+        """Reject a record. It is read again without its audio, to count against its account."""
         reason = f"audio crashed the decoder, or took over {limits.MAX_CPU_SECONDS} s to decode"
         refused = dataclasses.replace(record, refusal=reason)
         for attempt in (refused, dataclasses.replace(refused, value=b"")):
@@ -98,7 +98,7 @@ class DecoderProcess:
     def _ask(
         self, records: Sequence[Record]
     ) -> tuple[list[Fingerprint] | None, list[Fingerprint] | None]:
-        """The fingerprints as decoded, and then as finished. None is where the child failed."""
+        """Return the fingerprints before and after the one-shot check, or None where it failed."""
         self.wait_until_ready()
         decoded = None
         try:
@@ -117,7 +117,7 @@ class DecoderProcess:
 
     @contextmanager
     def _killed_after(self, seconds: float) -> Iterator[None]:
-        """A stopped child uses no CPU, and blocks even a write to its pipe, until it is killed."""
+        """Kill the child if the block takes too long. A stopped child would block it for ever."""
         deadline = threading.Timer(seconds, self._child.kill)
         deadline.daemon = True
         deadline.start()
@@ -134,7 +134,7 @@ class DecoderProcess:
 
 
 def name_of(record: Record) -> str:
-    """The id of a record that gives none."""
+    """Make an id for a record that gives none."""
     return record.position.topic if record.is_audio_file else str(record.position)
 
 
@@ -146,7 +146,7 @@ def _unchecked_by_model(fingerprint: Fingerprint) -> Fingerprint:
 
 
 def _serve(pipe: Connection, settings: Settings, secret: bytes, one_shot: bool) -> None:
-    """Runs until the parent closes the pipe, or dies. Only this child pays for the imports."""
+    """Run the child, until the parent closes the pipe or dies."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     with suppress(EOFError, ConnectionError):
         try:
@@ -173,7 +173,7 @@ def _serve(pipe: Connection, settings: Settings, secret: bytes, one_shot: bool) 
 def _one_slice(
     records: Sequence[Record], reader: Reader, fingerprint: Callable[[Record], _Done]
 ) -> list[_Done]:
-    """It waits for the first record's audio. For a later one's, it hands over what it has."""
+    """Fingerprint the first record, and any later ones whose audio needs no waiting for."""
     done: list[_Done] = []
     started = time.monotonic()
     for at, record in enumerate(records):

@@ -1,9 +1,8 @@
 """The Python API: a verdict for one query, inline."""
 
-import dataclasses
+import itertools
 import logging
 import os
-import secrets
 import threading
 import time
 import uuid
@@ -14,13 +13,11 @@ from typing import Self, TypeVar
 
 import msgspec
 
-from dejavox.alerts import Formatter
 from dejavox.errors import DejavoxError
 from dejavox.ingest.fields import read_query, read_result
 from dejavox.ingest.files import now_ms
 from dejavox.rules import Profile
-from dejavox.runtime.embedded import Embedded
-from dejavox.runtime.opening import open_state
+from dejavox.runtime.engine import Engine
 from dejavox.settings import Settings
 from dejavox.stages.fingerprint import Fingerprinter
 from dejavox_schemas.internal import Position
@@ -60,6 +57,8 @@ class Detector:
         settings = Settings.parse(options)
         self._on_alert, self._has_folder = on_alert, bool(settings.state)
         self._decisions = settings.decisions
+        # The offset orders the queries that have the same time.
+        self._offsets = itertools.count()
         # `on_alert` runs under the delivery lock alone, so it may use this detector.
         self._state_lock, self._model_lock = threading.Lock(), threading.Lock()
         self._delivery_lock = threading.Lock()
@@ -73,24 +72,22 @@ class Detector:
             raise
 
     def _open(self, settings: Settings) -> None:
-        table, secret = None, (settings.secret or secrets.token_urlsafe(32)).encode()
-        if settings.state:
-            table, secret = self._cleanup.enter_context(open_state(settings))
-        rules, self._one_shot = dataclasses.replace(settings.rules, awaits_results=True), None
+        self._engine = engine = self._cleanup.enter_context(Engine.open(settings, clock=now_ms))
+        engine.load()
+        self._fingerprinter, self._one_shot = Fingerprinter(settings.rules, engine.secret), None
         if settings.model:
             from dejavox.oneshot.stage import OneShotStage
 
-            self._one_shot = OneShotStage(settings, secret)
-        self._format_alert = Formatter(settings, secret)
-        self._fingerprinter = Fingerprinter(rules, secret)
-        self._embedded = Embedded(rules, now_ms, table, settings.allow)
-        if table:
+            self._one_shot = OneShotStage(settings, engine.secret)
+        if settings.state:
             thread = threading.Thread(target=_expire_while_open, args=(weakref.ref(self),))
             thread.name, thread.daemon = "dejavox expiry", True
             thread.start()
 
     def check(self, query: Query) -> Verdict:
-        """Bad audio raises nothing: its verdict is `rejected`, with the cause as `reason`.
+        """Add a query to the history, and return the verdict on it. Act on its `action`.
+
+        Bad audio raises nothing: its verdict is `rejected`, with the cause as `reason`.
 
         If `on_alert` begins to fail, its exception is raised once, after the query has been
         recorded. Later calls return their verdicts, and offer the waiting alerts again.
@@ -99,11 +96,12 @@ class Detector:
         if not reading.query.id:
             named = msgspec.structs.replace(reading.query, id=str(uuid.uuid4()))
             reading = reading._replace(query=named)
-        fingerprint, samples = self._fingerprinter.with_samples(reading, Position("api"), now_ms())
+        position = Position("api", None, next(self._offsets))
+        fingerprint, samples = self._fingerprinter.with_samples(reading, position, now_ms())
         if self._one_shot:
             with self._model_lock:
                 (fingerprint,) = self._one_shot([(fingerprint, samples)])
-        return self._with_state(lambda: self._embedded.check(fingerprint))
+        return self._with_state(lambda: self._engine.check(fingerprint))
 
     def add_result(
         self,
@@ -118,7 +116,7 @@ class Detector:
         result = self._fingerprinter.of_result(
             read_result(values, self._decisions), Position("api")
         )
-        self._with_state(lambda: self._embedded.add(result))
+        self._with_state(lambda: self._engine.add(result))
 
     def _with_state(self, work: Callable[[], _T]) -> _T:
         with self._state_lock:
@@ -132,7 +130,7 @@ class Detector:
     def allowed(self) -> dict[str, int]:
         """How many queries each entry of the allow-list has spared."""
         with self._state_lock:
-            return dict(self._embedded.spared)
+            return dict(self._engine.spared)
 
     def close(self) -> None:
         """Release the state folder. Without one, this closes every open finding.
@@ -146,7 +144,7 @@ class Detector:
             with self._state_lock:
                 was_closed, self._closed = self._closed, True
                 if not was_closed:
-                    self._embedded.finish()
+                    self._engine.finish()
             if not (was_closed and self._has_folder):
                 self._deliver()
 
@@ -157,7 +155,7 @@ class Detector:
         self.close()
 
     def _offer_alerts(self) -> None:
-        """If another thread is delivering alerts, or this one is further up, it takes these too."""
+        """Deliver the waiting alerts, unless a delivery that will take them is under way."""
         while self._has_alerts() and self._delivery_lock.acquire(blocking=False):
             try:
                 if not self._closed:
@@ -173,18 +171,18 @@ class Detector:
 
     def _has_alerts(self) -> bool:
         with self._state_lock:
-            return not self._closed and self._embedded.unsent.oldest() is not None
+            return not self._closed and self._engine.unsent.oldest() is not None
 
     def _deliver(self) -> None:
-        """The caller holds the delivery lock, so the oldest alert stays the oldest meanwhile."""
+        """Give each waiting alert to `on_alert`. The caller holds the delivery lock."""
         self._delivering_thread = threading.get_ident()
         try:
-            while alert := self._embedded.unsent.oldest():
+            while alert := self._engine.unsent.oldest():
                 if self._on_alert:
-                    self._on_alert(self._format_alert(alert).decode())
+                    self._on_alert(self._engine.formatter(alert).decode())
                 self._on_alert_is_failing = False
                 with self._state_lock:
-                    self._embedded.unsent.remove_oldest()
+                    self._engine.unsent.remove_oldest()
         finally:
             self._delivering_thread = None
 
@@ -192,13 +190,13 @@ class Detector:
         """Delete all that has expired, letting queries in between slices. False once closed."""
         while True:
             with self._state_lock:
-                if self._closed or not self._embedded.expire_slice():
+                if self._closed or not self._engine.expire_slice():
                     return not self._closed
             time.sleep(0.001)
 
 
 def _expire_while_open(reference: "weakref.ref[Detector]") -> None:
-    """Fingerprints must leave the disk on time even if no query comes.
+    """Delete expired rows every second, so fingerprints leave the disk even if no query comes.
 
     The reference is weak, so that a detector which nobody holds can still be collected.
     """

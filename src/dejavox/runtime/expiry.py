@@ -24,7 +24,7 @@ def expire_slice(store: Store, rules: Rules, now_ms: int) -> Expired:
     deleted, has_more = store.sweep(now_ms, _ROWS_PER_SLICE, partial(_is_pinned, store))
     if not has_more:
         store.purge(now_ms, rules.purge_ms)
-    return Expired(has_more, sum(key[GROUP_BYTES:] == results.LONE_RESULT for key in deleted))
+    return Expired(has_more, sum(key[GROUP_BYTES:] == results.UNJOINED.encode() for key in deleted))
 
 
 def _is_pinned(store: Store, key: bytes) -> bool:

@@ -28,7 +28,7 @@ class State(NamedTuple):
 
 @contextmanager
 def open_state(settings: Settings) -> Iterator[State]:
-    """An embedded run's `state` folder."""
+    """Open an embedded run's `state` folder, and hold its lock."""
     assert settings.state
     with closing(StateFolder(Path(settings.state))) as folder:
         history = _facts(folder, settings).unlock(settings, settings.state, _START_AFRESH)
@@ -40,18 +40,19 @@ def open_state(settings: Settings) -> Iterator[State]:
 def migrate(
     folder: StateFolder, databases: Mapping[Path, int], history: History, rules: Rules
 ) -> None:
-    """Each database is given with its partition. A crash at any step loses nothing.
+    """Convert a folder's databases, each given with its partition, to the current format.
 
-    The new databases are written beside the old, and the facts then say which of the two counts.
+    A crash at any step loses nothing. The new databases are written beside the old, and the facts
+    then say which of the two counts.
     """
     facts = folder.read_facts()
     if facts and facts.format < FORMAT:
-        from dejavox.runtime import format_1  # It loads the stages, which `scan` does later.
+        from dejavox.runtime import migrations  # It loads the stages, which `scan` does later.
 
         for path, number in databases.items():
             shutil.rmtree(new := path.with_suffix(".new"), ignore_errors=True)
             new.mkdir(mode=0o700)
-            format_1.copy_database(path, new, number, history, rules, now_ms())
+            migrations.copy_database(path, new, facts.format, number, history, rules, now_ms())
         folder.write_facts(replace(facts, format=FORMAT))
     for new in [*folder.path.glob("*.new"), *folder.path.glob("*/*.new")]:
         shutil.rmtree(new.with_suffix(""), ignore_errors=True)

@@ -1,28 +1,25 @@
 """One partition's state, and the stage that works on it. Every runtime is made of these."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 
 from dejavox.rules import Rules
 from dejavox.runtime.allowlist import AllowList
-from dejavox.runtime.topology import Stream
+from dejavox.runtime.topology import Clock, Stream
 from dejavox.stages.campaign.stage import CampaignStage
-from dejavox.stages.cluster.rows import MATCH_FRAMES
+from dejavox.stages.cluster.compare import MATCH_FRAMES
 from dejavox.stages.cluster.stage import ClusterStage
 from dejavox.stages.outputs import Output
 from dejavox.state.table import Table
 from dejavox_schemas.internal import Message, Referral
-
-Clock = Callable[[], int]
-"""Gives the local time, in milliseconds since the epoch."""
 
 _CHANGELOG_RECORD_BYTES = 256 * 2**10
 _REFERRALS_REMEMBERED = 4_096
 
 
 class Partition:
-    """A worker has one for each partition of a stream. An embedded run has one for both streams."""
+    """A table and its stages. A worker has one for each partition, and an engine has only one."""
 
     def __init__(
         self,
@@ -34,7 +31,7 @@ class Partition:
         *,
         is_partial: bool = False,
     ) -> None:
-        """`is_partial` says that the table holds only the partition's latest history."""
+        """Work on a table. `is_partial` says that it has only the partition's latest history."""
         self.table, self.number, self.is_partial = table, number, is_partial
         self._rules, self._clock, self._allow_list = rules, clock, allow_list or AllowList(None)
         self.cluster = ClusterStage(table, rules, number, is_partial=is_partial)
@@ -42,13 +39,13 @@ class Partition:
 
     @cached_property
     def campaigns(self) -> CampaignStage:
-        """The stage keeps some rows in memory, so ask for it only once the table is restored."""
+        """The campaign stage. It reads its timers once, so restore the table before using it."""
         return CampaignStage(self.table, self._rules, lambda: self._allow_list.entries)
 
     def process(
         self, stream: Stream, messages: Iterable[Message], time_ms: int, request: int | None = None
     ) -> list[Output]:
-        """`time_ms` is when the messages were sent, which stays the same if they are read again."""
+        """Give messages to the stream's stage. `time_ms` is when they were first sent."""
         stage = self.cluster if stream is Stream.POSTINGS else self.campaigns
         self.table.advance_to(self._clock())
         outputs: list[Output] = []
@@ -63,7 +60,7 @@ class Partition:
         return self.campaigns.findings.close_all(self.table.now_ms, because)
 
     def _is_repeated(self, referral: Referral, request: int | None) -> bool:
-        """Several of a query's keys may ask for the same comparison, which need be made only once.
+        """Whether another of the query's keys has already asked for the same comparison.
 
         A request of `dejavox serve` waits only for its own comparisons, so it makes them again.
         """

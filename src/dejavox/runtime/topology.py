@@ -1,9 +1,10 @@
 """Which stage follows which, by what key, and what a tick does.
 
     queries ─► fingerprint ─► POSTINGS ─► cluster ─► MATCHES ─► campaign ─► ALERTS, FLAGGED
-    results ─►      │            ▲           │          ▲
-                    │            └───────────┘          ├── one-shot check
-                    └─► DEAD_LETTERS                    └── dismissals
+    results ─►      │           ▲  ▲         │          ▲
+                    │           │  └─────────┘          └── dismissals
+                    │           └── one-shot check
+                    └─► DEAD_LETTERS
 
 POSTINGS is partitioned by key, and MATCHES by tenant. The Faust agents, `scan`, the Python API and
 the tests' driver all run this topology, and differ only in how a stream travels.
@@ -14,6 +15,7 @@ more to do returns another tick, which goes back to the same partition. Deleting
 not wait for a tick: see `expiry.py`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, get_args
@@ -21,30 +23,29 @@ from typing import NamedTuple, get_args
 from dejavox.stages import hashing
 from dejavox.stages.outputs import Output
 from dejavox_schemas.internal import (
-    Answer,
-    Awaited,
     Comparison,
     Decision,
     Dismiss,
-    Enquiry,
     Fingerprint,
     ForCampaign,
     ForCluster,
+    IdPosting,
     KeyPosting,
     Match,
     OneShotResult,
     Position,
     Posting,
     Referral,
-    Result,
-    Unchecked,
-    Watched,
+    Report,
 )
-from dejavox_schemas.public import DeadLetter
+from dejavox_schemas.public import DeadLetter, Verdict
+
+Clock = Callable[[], int]
+"""Gives the local time, in milliseconds since the epoch."""
 
 
 class Stream(StrEnum):
-    """On Kafka, each is a topic."""
+    """A stream of outputs. On Kafka, each is a topic."""
 
     POSTINGS = "postings"
     MATCHES = "matches"
@@ -69,7 +70,7 @@ class Place(NamedTuple):
 
 
 def after_fingerprint(fingerprint: Fingerprint) -> list[Output]:
-    outputs: list[Output] = [sent] if (sent := fingerprint.posting or fingerprint.result) else []
+    outputs: list[Output] = [sent] if (sent := fingerprint.posting or fingerprint.decision) else []
     if fingerprint.reason and fingerprint.outcome in ("rejected", "result"):
         outputs.append(_dead_letter(fingerprint.position, fingerprint.reason))
     return outputs
@@ -81,31 +82,42 @@ def after_one_shot(result: OneShotResult | None) -> list[Output]:
     return [result] if result and result.outcome in ("passed", "flagged") else []
 
 
+def unflagged_verdict(fingerprint: Fingerprint) -> Verdict:
+    """Return the verdict on a query that has passed every stage, and is not flagged."""
+    query_id, one_shot = fingerprint.id, fingerprint.one_shot
+    if fingerprint.outcome == "rejected":
+        return Verdict(query_id, "rejected", reason=fingerprint.reason, kind="unreadable")
+    if fingerprint.outcome == "unscorable":
+        return Verdict(query_id, "unscorable", reason=fingerprint.reason, kind="no-speech")
+    if one_shot and one_shot.why_unchecked:
+        kind = "not-enrolled" if one_shot.outcome == "unknown speaker" else "model-failed"
+        return Verdict(query_id, "clear", reason=one_shot.why_unchecked, kind=kind)
+    return Verdict(query_id, "clear")
+
+
 @dataclass(frozen=True)
 class Partitioning:
     partitions: int = 1
     campaign_partitions: int = 1
 
     def places_of(self, output: Output) -> list[Place]:
-        """Empty if no stage reads the output. A dismissal names no tenant, so it goes to all."""
+        """List the partitions that read an output. A dismissal names no tenant, so all do."""
         match output:
-            case KeyPosting(key) | Posting(key) | Awaited(key) | Result(key):
-                return [Place(Stream.POSTINGS, int.from_bytes(key) % self.partitions)]
-            case Referral(new=address) | Comparison(old=address) | Answer(address):
+            case KeyPosting(key) | Posting(key) | IdPosting(key) | OneShotResult(key=key):
+                return [self._place_of_key(key)]
+            case Referral(new=address) | Comparison(old=address):
                 return [Place(Stream.POSTINGS, address.partition)]
-            case (
-                Match(new=query)
-                | OneShotResult(query)
-                | Decision(query)
-                | Enquiry(query)
-                | Watched(query)
-                | Unchecked([query, *_])
-            ):
+            case Decision(key, address=home):
+                return [Place(Stream.POSTINGS, home.partition) if home else self._place_of_key(key)]
+            case Match(new=query) | Report(query):
                 number = hashing.number(query.tenant) % self.campaign_partitions
                 return [Place(Stream.MATCHES, number)]
             case Dismiss():
                 return [Place(Stream.MATCHES, n) for n in range(self.campaign_partitions)]
         return []
+
+    def _place_of_key(self, key: bytes) -> Place:
+        return Place(Stream.POSTINGS, int.from_bytes(key) % self.partitions)
 
 
 def _dead_letter(position: Position, reason: str | None) -> DeadLetter:

@@ -18,13 +18,17 @@ GROUP = hashing.digest("unsent alerts")
 class UnsentAlerts:
     def __init__(self, table: Table) -> None:
         self._table = table
+        self.reload()
+
+    def reload(self) -> None:
+        """Read the waiting alerts from the table."""
         self._waiting = deque(
             (int.from_bytes(slot), msgspec.msgpack.decode(row, type=Finding))
-            for slot, row in sorted(table.rows(GROUP).items())
+            for slot, row in sorted(self._table.rows(GROUP).items())
         )
 
     def add(self, alert: Finding) -> None:
-        """The caller commits the table."""
+        """Queue an alert. The caller commits the table."""
         number = self._waiting[-1][0] + 1 if self._waiting else 0
         self._waiting.append((number, alert))
         self._table.put(GROUP, number.to_bytes(8), msgspec.msgpack.encode(alert))

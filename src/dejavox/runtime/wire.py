@@ -10,26 +10,24 @@ from msgspec.structs import replace
 
 from dejavox.alerts import Formatter
 from dejavox.alerts.terms import json_line
-from dejavox.runtime import format_1
-from dejavox.runtime.partition import Clock, Partition
-from dejavox.runtime.topology import Partitioning, Place, Stream
+from dejavox.runtime.partition import Partition
+from dejavox.runtime.topology import Clock, Partitioning, Place, Stream
 from dejavox.stages import hashing
 from dejavox.stages.outputs import Output, Redelivered
 from dejavox.state.deployment import History
 from dejavox.state.seal import NotAuthentic
 from dejavox_schemas.finding import Finding
 from dejavox_schemas.internal import (
-    Enquiry,
+    FORMAT,
     Fingerprint,
     Match,
     Message,
-    OneShotResult,
     Parcel,
     Posting,
     Receipt,
+    Report,
     Tick,
     Ticket,
-    Watched,
 )
 from dejavox_schemas.public import DeadLetter, Verdict
 
@@ -71,7 +69,7 @@ class Wire:
             if ticket:
                 # A query that comes again may be in a finding only through later ones.
                 if Redelivered() in outputs:
-                    outputs += [Enquiry(m.query) for m in parcel.messages if isinstance(m, Posting)]
+                    outputs += [Report(m.query) for m in parcel.messages if isinstance(m, Posting)]
                 sent, steps = self.serialise_for(ticket, outputs)
                 verdict = _verdict(partition, parcel.messages, ticket)
                 receipt = msgspec.msgpack.encode(
@@ -84,13 +82,13 @@ class Wire:
         return every, records + self.serialise(unticketed) + ticks
 
     def serialise(self, outputs: Iterable[Output]) -> list[Outgoing]:
-        """The records that carry some outputs. Messages for one partition share a record."""
+        """Serialise outputs as records. Messages for one partition share a record."""
         return self._serialise(outputs, itertools.repeat(None))
 
     def serialise_for(
         self, ticket: Ticket, outputs: Iterable[Output]
     ) -> tuple[list[Outgoing], list[int]]:
-        """The same, with a ticket on each parcel. Also returns the steps of those tickets."""
+        """Serialise outputs with a ticket on each parcel. Also returns those tickets' steps."""
         steps: list[int] = []
 
         def tickets() -> Iterator[Ticket]:
@@ -104,10 +102,13 @@ class Wire:
         return self._sealed(place, msgspec.msgpack.encode(Parcel([tick or Tick()], self._clock())))
 
     def open(self, place: Place, offset: int, value: bytes, timestamp: int) -> Parcel:
-        """Raises `NotAuthentic`."""
-        if self._history.facts.is_format_1(place.stream, place.partition, offset):
-            return Parcel(format_1.messages(value), timestamp)
-        return _parcel_decoder.decode(self._history.seal.open(value, _context(place)))
+        """Unseal and decode one record of a stream. Raises `NotAuthentic`."""
+        try:
+            return _parcel_decoder.decode(self._history.seal.open(value, _context(place)))
+        except NotAuthentic:
+            from dejavox.runtime import migrations  # An earlier release may have written it.
+
+            return migrations.parcel(self._history, place, offset, value, timestamp)
 
     def open_receipt(self, value: bytes) -> Receipt | None:
         try:
@@ -147,7 +148,7 @@ class Wire:
 
 
 def fitted(fingerprint: Fingerprint, message_bytes: float) -> Fingerprint:
-    """Rejects a query that a topic would refuse to store, since a refusal stops a worker."""
+    """Reject a query that a topic would refuse to store, since a refusal stops a worker."""
     posting = fingerprint.posting
     if not posting or len(msgspec.msgpack.encode(posting)) <= message_bytes - _BESIDE_A_POSTING:
         return fingerprint
@@ -157,7 +158,7 @@ def fitted(fingerprint: Fingerprint, message_bytes: float) -> Fingerprint:
 
 
 def _context(place: Place) -> bytes:
-    return f"{place.stream} {place.partition}".encode()
+    return f"{place.stream} {place.partition} format {FORMAT}".encode()
 
 
 def _pack(messages: Sequence[Output]) -> Iterator[bytes]:
@@ -170,10 +171,10 @@ def _pack(messages: Sequence[Output]) -> Iterator[bytes]:
 
 
 def _verdict(partition: Partition, messages: list[Message], ticket: Ticket) -> Verdict | None:
-    """On the ticket's query, if these messages have brought it to the campaign stage."""
+    """Return the verdict on the ticket's query, if these messages are about that query."""
     for message in messages:
         match message:
-            case Match(new=query) | OneShotResult(query) | Enquiry(query) | Watched(query):
+            case Match(new=query) | Report(query):
                 if query.query_hash == ticket.query_hash:
                     return partition.campaigns.verdict_for(query)
     return None

@@ -83,7 +83,9 @@ def application(
 
 def _refuse(status: HTTPStatus, reason: str) -> web.Response:
     metrics.REFUSED.labels(str(status.value)).inc()
-    response = _respond(status, Verdict("", "unchecked", reason=f"not checked: {reason}"))
+    response = _respond(
+        status, Verdict("", "unchecked", reason=f"not checked: {reason}", kind="refused")
+    )
     response.force_close()
     return response
 

@@ -7,8 +7,8 @@ import time
 from dejavox.errors import DejavoxError
 from dejavox.ingest import chunks
 from dejavox.ingest.records import Record
+from dejavox.runtime.decoders import DecoderPool
 from dejavox.server import metrics
-from dejavox.server.decoders import Decoders
 from dejavox.server.inquiry import Answer, Backend, Cause, Inquiry, not_checked
 from dejavox.settings import Settings
 
@@ -20,8 +20,8 @@ _LOG_FAILURES_EVERY_S = 10
 
 
 class RequestChecker:
-    def __init__(self, settings: Settings, decoders: Decoders, backend: Backend) -> None:
-        self._settings, self._decoders, self._backend = settings, decoders, backend
+    def __init__(self, settings: Settings, backend: Backend) -> None:
+        self._settings, self._backend = settings, backend
         self._bytes_in_hand: dict[asyncio.Task[None], int] = {}
         self._chunk_watch, self._quiet_until = chunks.ChunkWatch(), 0.0
         self.is_open = False
@@ -32,8 +32,12 @@ class RequestChecker:
     def faults(self) -> list[str]:
         return self._backend.faults + ["The server is starting or stopping."] * (not self.is_open)
 
+    def open(self, decoders: DecoderPool) -> None:
+        """Begin to take records."""
+        self._decoders, self.is_open = decoders, True
+
     async def check(self, record: Record) -> Answer:
-        """The work outlasts the deadline, or a sender of slow audio would leave no history."""
+        """Answer one record by its deadline. The work goes on, so slow audio leaves a history."""
         if not self.is_open:
             return not_checked(Cause.NOT_READY, may_retry=True)
         sizes = [*self._bytes_in_hand.values(), len(record.value)]
@@ -63,7 +67,8 @@ class RequestChecker:
 
     async def _work_on(self, record: Record, inquiry: Inquiry) -> None:
         try:
-            inquiry.fingerprint = fingerprint = await self._decoders.fingerprint(record)
+            (fingerprint,) = await asyncio.wrap_future(self._decoders.submit([record]))
+            inquiry.fingerprint = fingerprint
             for field in fingerprint.dropped:
                 metrics.DROPPED.labels(field).inc()
             if fingerprint.query and self._chunk_watch.began(fingerprint.reason):

@@ -1,18 +1,12 @@
 """The backend with no broker: the history is in this process, and alerts go to standard output."""
 
 import asyncio
-import secrets
-import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import NoReturn, TypeVar
 
-from dejavox.alerts import Formatter
-from dejavox.errors import DejavoxError
-from dejavox.ingest.files import now_ms
-from dejavox.runtime.embedded import Embedded
-from dejavox.runtime.opening import open_state
+from dejavox.runtime.engine import Engine, require_a_lasting_secret
 from dejavox.server import metrics
 from dejavox.server.inquiry import Inquiry
 from dejavox.server.tasks import first_of
@@ -28,14 +22,13 @@ _T = TypeVar("_T")
 
 
 class EmbeddedBackend:
-    """One thread owns the state. Another prints, so that a full pipe holds up no verdict."""
+    """Runs the engine in one thread and prints in another, so a full pipe holds up no verdict."""
 
     def __init__(self, settings: Settings) -> None:
-        if settings.pseudonymise and not (settings.secret or settings.state):
-            raise DejavoxError("Pseudonyms need a secret: set DEJAVOX_SECRET, or use --state.")
+        require_a_lasting_secret(settings)
         self._settings, self._cleanup = settings, ExitStack()
         self._state_thread, self._printing_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._is_usable = False
+        self._is_open = False
         self._has_alerts = asyncio.Event()
         self._failure: asyncio.Future[NoReturn] = asyncio.get_running_loop().create_future()
         self.faults: list[str] = []
@@ -65,56 +58,46 @@ class EmbeddedBackend:
         self._state_thread.shutdown()
 
     def _open(self) -> bytes:
-        settings = self._settings
-        table, secret = None, (settings.secret or secrets.token_urlsafe(32)).encode()
-        if settings.state:
-            table, secret = self._cleanup.enter_context(open_state(settings))
-        warm_up(settings.rules)
-        self._formatter = Formatter(settings, secret)
-        self._embedded = Embedded(settings.rules, now_ms, table, settings.allow)
-        self._is_usable = True
-        return secret
+        engine = self._cleanup.enter_context(Engine.open(self._settings))
+        engine.load()
+        warm_up(self._settings.rules)
+        self._engine, self._is_open = engine, True
+        return engine.secret
 
     def _add(self, fingerprint: Fingerprint) -> Verdict | None:
-        """After a failure half-way through a query, the state in memory is never used again."""
-        if not self._is_usable:
-            raise DejavoxError("The history has failed.")
-        self._is_usable = False
-        self._embedded.add(fingerprint)
-        self._is_usable = True
-        return self._embedded.verdict_for(fingerprint)
+        self._engine.add(fingerprint)
+        return self._engine.verdict_for(fingerprint)
 
     def _close(self) -> None:
         with self._cleanup:
-            if self._is_usable:
-                self._embedded.finish()
-                self._embedded.deliver(self._print)
+            if self._is_open and not self._failure.done():
+                self._engine.finish()
+                self._engine.deliver(self._print)
 
     async def _keep_ticking(self) -> NoReturn:
-        """Queries get their turn between the slices of expiry."""
+        """Close findings and expire rows. Queries get their turn between the slices."""
         while True:
-            await self._with_state(self._embedded.tick)
+            await self._with_state(self._engine.tick)
             self._has_alerts.set()
-            if not await self._with_state(self._embedded.expire_slice):
+            if not await self._with_state(self._engine.expire_slice):
                 await asyncio.sleep(_TICK_EVERY_S)
 
     async def _keep_printing(self) -> NoReturn:
         while True:
             await self._has_alerts.wait()
             self._has_alerts.clear()
-            if self._embedded.unsent.oldest():
+            if self._engine.unsent.oldest():
                 await asyncio.wrap_future(self._printing_thread.submit(self._print_oldest))
                 self._has_alerts.set()
 
     def _print_oldest(self) -> None:
-        """Both steps are made in one thread, so that stopping the server cannot come between."""
-        if alert := self._embedded.unsent.oldest():
+        """Print an alert and remove it, in one thread so that stopping cannot come between."""
+        if alert := self._engine.unsent.oldest():
             self._print(alert)
-            self._state_thread.submit(self._embedded.unsent.remove_oldest).result()
+            self._state_thread.submit(self._engine.unsent.remove_oldest).result()
 
     def _print(self, alert: Finding) -> None:
-        sys.stdout.buffer.write(self._formatter(alert) + b"\n")
-        sys.stdout.buffer.flush()
+        self._engine.print(alert)
         metrics.ALERTS.labels(alert.kind.value, alert.severity.name.lower()).inc()
 
     async def _with_state(self, work: Callable[[], _T]) -> _T:

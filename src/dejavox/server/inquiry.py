@@ -5,13 +5,13 @@ from enum import StrEnum
 from http import HTTPStatus
 from typing import NamedTuple, NoReturn, Protocol
 
-from dejavox.runtime.embedded import unflagged_verdict
+from dejavox.runtime.topology import unflagged_verdict
 from dejavox_schemas.internal import Fingerprint
 from dejavox_schemas.public import Verdict
 
 
 class Cause(StrEnum):
-    """Why a record was not checked, in words for the caller. The name is a metric's label."""
+    """Why a record was not checked, in words for the caller. The name gives its `kind`."""
 
     DEADLINE = "the deadline passed before the check had finished"
     RECOVERING = "a worker is still recovering, and had only part of the history"
@@ -28,13 +28,14 @@ class Answer(NamedTuple):
 
 
 def not_checked(cause: Cause, query_id: str = "", *, may_retry: bool = False) -> Answer:
-    """`may_retry` says that the record may not have reached the history."""
+    """Make an `unchecked` answer. `may_retry` says that the record may not have been stored."""
     status = HTTPStatus.SERVICE_UNAVAILABLE if may_retry else HTTPStatus.OK
-    return Answer(status, Verdict(query_id, "unchecked", reason=f"not checked: {cause}"), cause)
+    reason, kind = f"not checked: {cause}", cause.name.lower().replace("_", "-")
+    return Answer(status, Verdict(query_id, "unchecked", reason=reason, kind=kind), cause)
 
 
 class Inquiry:
-    """The first call of `finish` or `give_up` fixes the answer, and later calls change nothing."""
+    """One record awaiting its answer, which the first call of `finish` or `give_up` fixes."""
 
     def __init__(self) -> None:
         self.answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
@@ -42,27 +43,29 @@ class Inquiry:
         self._flagged: Verdict | None = None
 
     def flag(self, verdict: Verdict) -> None:
-        """No verdict is stronger than `adversarial`, so that one is answered at once."""
+        """Note a flag. No verdict is stronger than `adversarial`, so that is answered at once."""
         self._flagged = max(verdict, self._flagged or verdict, key=_strength)
         if verdict.verdict == "adversarial":
             self.finish()
 
     def finish(self) -> None:
-        """A query has met the whole history, or a late result is safely stored."""
+        """Answer, now that a query has met the whole history or a late result has been stored."""
         fingerprint = self.fingerprint
         assert fingerprint
         if fingerprint.outcome != "result":
             self._settle(Answer(HTTPStatus.OK, self._flagged or unflagged_verdict(fingerprint)))
         elif fingerprint.reason:
-            rejected = Verdict(fingerprint.id, "rejected", reason=fingerprint.reason)
+            rejected = Verdict(
+                fingerprint.id, "rejected", reason=fingerprint.reason, kind="unreadable"
+            )
             self._settle(Answer(HTTPStatus.OK, rejected))
         else:
             reason = "this record is a late result, and has been taken as one"
-            taken = Verdict(fingerprint.id, "unchecked", reason=reason)
+            taken = Verdict(fingerprint.id, "unchecked", reason=reason, kind="result")
             self._settle(Answer(HTTPStatus.ACCEPTED, taken))
 
     def give_up(self, cause: Cause) -> None:
-        """A flag stands even if the check is incomplete. Nothing else does."""
+        """Answer `unchecked`, unless the query has been flagged already."""
         if self._flagged:
             self.finish()
             return
@@ -77,7 +80,7 @@ class Inquiry:
 
 
 class Backend(Protocol):
-    """Where the history is."""
+    """Holds the history, either in this process or in the workers."""
 
     faults: list[str]
     """Why it cannot check queries at the moment."""
@@ -89,10 +92,10 @@ class Backend(Protocol):
         """Do its background work. A failure here ends the server."""
 
     async def submit(self, fingerprint: Fingerprint, inquiry: Inquiry) -> None:
-        """Returns once the record is stored. The inquiry may be answered before that, or after."""
+        """Store a record. The inquiry may be answered before this returns, or after."""
 
     async def close(self) -> None:
-        """It may be called at any time, even if `open` has not finished."""
+        """Release its resources. This may be called at any time, even during `open`."""
 
 
 def _strength(verdict: Verdict) -> tuple[bool, int]:

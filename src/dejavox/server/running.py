@@ -3,17 +3,17 @@
 import asyncio
 import logging
 import signal
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from dejavox.errors import DejavoxError
-from dejavox.server import api
+from dejavox.runtime.decoders import DecoderPool
+from dejavox.server import api, metrics
 from dejavox.server.access import ListenAddress, is_loopback
 from dejavox.server.checker import RequestChecker
 from dejavox.server.connections import KEEP_ALIVE_S, SLOW_CLIENT_S, Connections
-from dejavox.server.decoders import Decoders
 from dejavox.server.inquiry import Backend
 from dejavox.server.tasks import first_of
 from dejavox.settings import Settings
@@ -29,31 +29,34 @@ _LINGER_S = 2
 async def serve(
     settings: Settings, endpoint: ListenAddress, jobs: int, *, has_broker: bool
 ) -> None:
-    """Until SIGTERM or SIGINT. Health is answered from the start, while the rest is opening."""
+    """Serve until SIGTERM or SIGINT. Health is answered from the start, while the rest opens."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    backend, decoders = _backend(settings, has_broker), Decoders(settings, jobs)
-    checker, connections = RequestChecker(settings, decoders, backend), Connections()
+    backend, children = _backend(settings, has_broker), ExitStack()
+    checker, connections = RequestChecker(settings, backend), Connections()
     runner = _runner(api.application(checker, connections, settings.serve_token))
 
     async def open_and_run() -> None:
-        await decoders.start(await backend.open())
-        checker.is_open = True
+        decoders = DecoderPool(settings, await backend.open(), jobs, _count_crash)
+        children.callback(decoders.close)
+        decoders.start(jobs)
+        await asyncio.to_thread(decoders.wait_until_ready)
+        checker.open(decoders)
         log.info(
             "Ready, %s.", f"with {settings.name}'s workers" if has_broker else "with no broker"
         )
         await backend.run()
 
     async def drain_when_stopped() -> None:
-        """The backend runs on meanwhile, because the requests in hand need their receipts."""
+        """Finish the requests in hand. The backend runs on, because they need their receipts."""
         await stop.wait()
         listener.close()
         await checker.finish(_PATIENCE_S)
         await runner.cleanup()
 
     async with AsyncExitStack() as stack:
-        stack.callback(decoders.close)
+        stack.enter_context(children)
         stack.push_async_callback(backend.close)
         await runner.setup()
         listener = await _listen(endpoint, runner, connections)
@@ -65,8 +68,12 @@ async def serve(
             raise
 
 
+def _count_crash(part: str) -> None:
+    metrics.CRASHES.labels(part).inc()
+
+
 def _backend(settings: Settings, has_broker: bool) -> Backend:
-    """Only the one that is used is imported."""
+    """Make the backend. Only the one that is used is imported."""
     if has_broker:
         from dejavox.server.workers import WorkersBackend
 
@@ -89,7 +96,7 @@ def _runner(app: web.Application) -> web.AppRunner:
 
 
 def _is_our_fault(entry: logging.LogRecord) -> bool:
-    """aiohttp would log a traceback for each malformed request, and quote its token or audio."""
+    """Whether to log an entry. One about a malformed request could quote its token or audio."""
     error = entry.exc_info[1] if entry.exc_info else None
     return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
 

@@ -108,7 +108,7 @@ class WorkersBackend:
                         trail.add(receipt)
 
     async def _keep_watching(self) -> NoReturn:
-        """The clients reconnect in silence, so only a question shows that the broker is away."""
+        """Poll the broker. The clients reconnect in silence, so nothing else shows an outage."""
         while True:
             await asyncio.sleep(_WATCH_EVERY_S)
             try:
@@ -124,7 +124,7 @@ class WorkersBackend:
         return dict(await self._receipts.end_offsets(list(self._receipts.assignment())))
 
     async def _wait_for_deployment(self) -> History:
-        """Servers and workers may be started in any order. Wrong settings are not waited out."""
+        """Wait until a worker has started the deployment. Wrong settings raise at once."""
         name = self._settings.name
         for attempt in itertools.count():
             try:
@@ -150,8 +150,6 @@ class WorkersBackend:
     async def _require_rights(self) -> None:
         topics = self._topics
         wanted = {topics.postings: "Write", topics.receipts: "Read"}
-        if self._settings.model:
-            wanted[topics.matches] = "Write"
         plan = [Topic(name, "", (right,), 1, {}) for name, right in wanted.items()]
         async with connection.admin(self._settings) as admin:
             if lacking := await rights.lacking(admin, plan, []):

@@ -19,17 +19,18 @@ from dejavox.ingest.fields import Reading, ResultReading, read_query
 from dejavox.ingest.times import epoch_ms
 from dejavox.rules import Rules
 from dejavox.stages import hashing
-from dejavox.stages.keys import Keys
+from dejavox.stages.hashing import Keys
+from dejavox.thresholds import Thresholds
 from dejavox_schemas.internal import (
     AnchoredKey,
     ChannelKeys,
+    Decision,
     Features,
     Fingerprint,
     KeyKind,
     Position,
     Posting,
     QueryInfo,
-    Result,
     Spot,
 )
 from dejavox_schemas.public import Query
@@ -42,8 +43,8 @@ _BLOCK_SAMPLES = RATE // 4
 _NO_SPEECH = "silence, a steady tone or noise, or too little speech"
 
 
-class _Heard(NamedTuple):
-    """What is made of a query's audio. With no views, it could not be checked."""
+class AudioFeatures(NamedTuple):
+    """The features and keys of a query's audio. With no views, it could not be checked."""
 
     views: list[Features]
     anchored_keys: list[AnchoredKey]
@@ -57,13 +58,13 @@ class Fingerprinter:
         self._salt, self._matrices = self._keys.salt, anchors.projections(secret)
 
     def __call__(self, query: Query, position: Position, received_ms: int) -> Fingerprint:
-        """`received_ms` stands in for a missing time, and bounds one that is in the future."""
+        """Fingerprint a query. `received_ms` stands in for a time that is missing or too late."""
         return self.with_samples(read_query(query), position, received_ms)[0]
 
     def with_samples(
         self, reading: Reading, position: Position, received_ms: int
     ) -> tuple[Fingerprint, Samples | None]:
-        """The fingerprint and, unless the query is rejected, its samples for the one-shot check."""
+        """Fingerprint a query, and also return its samples, if any, for the one-shot check."""
         query, dropped, refusal = reading
         views = None
         try:
@@ -85,14 +86,14 @@ class Fingerprinter:
         return Fingerprint(query_id, position, "scored", posting, dropped=dropped), views.main
 
     def of_result(self, reading: ResultReading, position: Position) -> Fingerprint:
-        """An event with neither a decision nor a score is left out, so that a later one counts."""
+        """Turn a late result into a decision. One with neither outcome nor score is left out."""
         query_id, accepted, score, tenant = reading
         if query_id is None:
             reason = "result has no id, so it names no query"
             return Fingerprint(str(position), position, "result", reason=reason)
-        result = Result(self._keys.of_result(query_id), accepted, score, tenant)
+        decision = Decision(self._keys.of_id(query_id), accepted, score, tenant)
         is_empty = accepted is None and score is None
-        return Fingerprint(query_id, position, "result", result=None if is_empty else result)
+        return Fingerprint(query_id, position, "result", decision=None if is_empty else decision)
 
     def warm_up(self) -> None:
         """Run the compiled loops once, so that no query waits for the compiler."""
@@ -105,16 +106,16 @@ class Fingerprinter:
     ) -> Posting:
         tenant, speaker, call = query.tenant or "", query.speaker or "", query.call or ""
         query_id, is_paper = query.id or str(position), self._rules.profile == "paper"
-        heard = _Heard([], [])
+        features = AudioFeatures([], [])
         if views:
-            heard = _hear_as_published(views.main) if is_paper else self._hear(tenant, views)
+            features = self._as_published(views) if is_paper else self._features(tenant, views)
         audio = [view.data for view in views.all] if views else [memoryview(query.audio)]
         audio_hash = hashing.number(*(hashlib.sha256(a).digest() for a in audio), salt=self._salt)
         query_hash = hashing.number(tenant, speaker, query_id, audio_hash, salt=self._salt)
         # One sender's unchanged audio is one attempt, until the campaign stage finds a replay.
-        sender = (speaker or call) if heard.views and not is_paper else ""
+        sender = (speaker or call) if features.views and not is_paper else ""
         frame_count = len(views.main) // HOP + 1 if views else 0
-        last_view = [a for a in heard.anchored_keys if a.spot.view == len(heard.views) - 1]
+        last_view = [a for a in features.anchored_keys if a.spot.view == len(features.views) - 1]
         info = QueryInfo(
             query_hash=query_hash,
             attempt_id=hashing.number(tenant, sender, audio_hash) if sender else query_hash,
@@ -130,34 +131,43 @@ class Fingerprinter:
             block_hashes=self._block_hashes(views.main) if views and call else b"",
             frame_count=frame_count,
             anchor_keys=_abridged(last_view) if frame_count > _LONG_FRAMES else b"",
-            channel_keys=heard.channel_keys,
+            channel_keys=features.channel_keys,
             score=query.score,
         )
-        homes = {KeyKind.AD_LSH: heard.ad_lsh, KeyKind.SPEAKER: speaker, KeyKind.CALL: call}
+        homes = {KeyKind.AD_LSH: features.ad_lsh, KeyKind.SPEAKER: speaker, KeyKind.CALL: call}
         kind, home = next(((k, v) for k, v in homes.items() if v), (KeyKind.QUERY, query_hash))
         # Two anchors may give the same key, and a bucket holds a query once.
-        anchored = list({each.key: each for each in heard.anchored_keys}.values())
-        awaits = self._rules.awaits_results and query.id and query.accepted is None
-        result_key = self._keys.of_result(query_id) if awaits else b""
+        anchored = list({each.key: each for each in features.anchored_keys}.values())
+        # Only an acceptance is final, so any other query may yet be given a decision.
+        id_key = self._keys.of_id(query.id) if query.id and not query.accepted else b""
         home_key = self._keys.of_bucket(tenant, kind, home)
-        return Posting(home_key, kind, info, heard.views, anchored, result_key)
+        return Posting(home_key, kind, info, features.views, anchored, id_key)
 
-    def _hear(self, tenant: str, views: Views) -> _Heard:
-        """Each view that holds speech has features and keys of its own."""
+    def _features(self, tenant: str, views: Views) -> AudioFeatures:
+        """Compute the features and the keys of each view that holds speech."""
         features: list[Features] = []
         anchored, channel_keys = [], []
         for view in views.all:
-            if analysis := analyse(view):
+            if analysis := analyse(view, self._rules.thresholds):
                 own = self._anchored_keys(tenant, analysis, len(features))
                 features.append(analysis.clip)
                 anchored += own
                 if any(view is party for party in views.parties):
                     channel_keys.append(ChannelKeys(_abridged(own), self._loudest_hash(view)))
-        parties = channel_keys if _are_different_speech(channel_keys) else channel_keys[:1]
-        return _Heard(features, anchored, tuple(parties))
+        if not _are_different_speech(channel_keys, self._rules.thresholds):
+            del channel_keys[1:]
+        return AudioFeatures(features, anchored, tuple(channel_keys))
+
+    def _as_published(self, views: Views) -> AudioFeatures:
+        """Compute the `paper` profile's log FBANK and its Ad-LSH."""
+        log_fbank = paper_fbank(views.main)
+        if not len(log_fbank) or not harmonics.speech(fbank(views.main), self._rules.thresholds):
+            return AudioFeatures([], [])
+        features = log_fbank.astype("<f4").tobytes(), b""
+        return AudioFeatures([features], [], ad_lsh=ad_lsh(log_fbank))
 
     def _anchored_keys(self, tenant: str, analysis: Analysis, view: int) -> list[AnchoredKey]:
-        """In time order."""
+        """Compute one view's anchored keys, in time order."""
         speech, found = analysis.speech, []
         for anchor in anchors.anchors(speech.energies, speech.level, self._matrices):
             kind = KeyKind.COARSE if anchor.coarse else KeyKind.FINE
@@ -167,32 +177,28 @@ class Fingerprinter:
         return found
 
     def _loudest_hash(self, samples: Samples) -> int:
-        """To 8 bits, because resampling rounds differently when the same audio begins elsewhere."""
+        """Hash the loudest half second, at 8 bits because resampling may round differently."""
         peak = int(np.abs(samples).argmax())
         around = samples[max(peak - _BLOCK_SAMPLES, 0) : peak + _BLOCK_SAMPLES]
         levels = np.trim_zeros(np.rint(around * 128).astype(np.int64))
         return hashing.number(levels.tobytes(), salt=self._salt)
 
     def _block_hashes(self, samples: Samples) -> bytes:
-        """Two bytes for each whole quarter second."""
+        """Hash each whole quarter second to two bytes."""
         return b"".join(
             hashlib.sha256(self._salt + samples[at - _BLOCK_SAMPLES : at].data).digest()[:2]
             for at in range(_BLOCK_SAMPLES, len(samples) + 1, _BLOCK_SAMPLES)
         )
 
 
-def _hear_as_published(samples: Samples) -> _Heard:
-    log_fbank = paper_fbank(samples)
-    if not len(log_fbank) or harmonics.speech(fbank(samples)) is None:
-        return _Heard([], [])
-    return _Heard([(log_fbank.astype("<f4").tobytes(), b"")], [], ad_lsh=ad_lsh(log_fbank))
-
-
 def _abridged(anchored: list[AnchoredKey]) -> bytes:
     return b"".join(each.key[:4] for each in anchored)
 
 
-def _are_different_speech(channels: list[ChannelKeys]) -> bool:
-    """Two microphones on one talker give different samples, but many of the same keys."""
+def _are_different_speech(channels: list[ChannelKeys], thresholds: Thresholds) -> bool:
+    """Whether the channels hold different talkers. Two microphones on one share many keys."""
     keys = [set(np.frombuffer(channel.anchor_keys, "<u4").tolist()) for channel in channels]
-    return any(len(a & b) <= min(len(a), len(b)) // 8 for a, b in itertools.combinations(keys, 2))
+    return any(
+        len(a & b) <= thresholds.same_talker_share * min(len(a), len(b))
+        for a, b in itertools.combinations(keys, 2)
+    )

@@ -16,7 +16,9 @@ class Evicted(Struct, frozen=True):
 
 
 class Joined(Struct, frozen=True):
-    """A late result has met its query."""
+    """Late results have met their query."""
+
+    results: int
 
 
 class Spared(Struct, frozen=True):
@@ -25,11 +27,5 @@ class Spared(Struct, frozen=True):
     entry: str
 
 
-class Withdrawn(Struct, frozen=True):
-    """The finding with this uid, which verdicts may have named, turned out to be retries."""
-
-    uid: str
-
-
-Event = Redelivered | Evicted | Joined | Spared | Withdrawn
+Event = Redelivered | Evicted | Joined | Spared
 Output = Message | Finding | Verdict | DeadLetter | Event

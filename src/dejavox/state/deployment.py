@@ -36,7 +36,7 @@ class Deployment(Struct, frozen=True, kw_only=True):
     format_1_ends: dict[str, list[int]] = field(default_factory=dict)
     """For each stream and changelog, the offset in each partition at which format 1 ended."""
     proof: str = ""
-    """Shows that somebody who had the secret wrote those offsets."""
+    """Shows that somebody who had the secret wrote the format and those offsets."""
 
     @classmethod
     def new(
@@ -84,7 +84,7 @@ class Deployment(Struct, frozen=True, kw_only=True):
         return ends is not None and offset < ends[partition]
 
     def unlock(self, settings: Settings, where: str, start_afresh: str) -> "History":
-        """The history, if `settings` would make fingerprints that meet the stored ones."""
+        """Open the history, if `settings` would make fingerprints that meet the stored ones."""
         secret = settings.secret or self.made_secret
         differences = [
             f"{name} is {getattr(settings, name) or 'unset'} but was {was or 'unset'}"
@@ -115,7 +115,8 @@ class History(NamedTuple):
 
     def proved(self, facts: Deployment) -> Deployment:
         ends = msgspec.json.encode(facts.format_1_ends, order="deterministic")
-        return replace(facts, proof=self.seal.seal(b"proof", ends).hex())
+        claim = b"proof" if facts.format == 2 else b"proof of format %d" % facts.format
+        return replace(facts, proof=self.seal.seal(claim, ends).hex())
 
     def is_proved(self, facts: Deployment) -> bool:
         return hmac.compare_digest(self.proved(facts).proof.encode(), facts.proof.encode())
@@ -130,5 +131,5 @@ class _Versioned(Struct):
 
 
 def _digest(secret: str, history: str) -> str:
-    """Slow to compute, since the secret may be a password."""
+    """Hash the secret slowly, since it may be a password."""
     return hashlib.scrypt(secret.encode(), salt=history.encode(), n=2**13, r=8, p=1).hex()[:32]

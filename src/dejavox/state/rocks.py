@@ -109,6 +109,15 @@ class RocksStore:
         """Iterate over every row's key and stored bytes, for a migration."""
         return ((key[1:], stored) for key, stored in self._scan(b"r", b"r", self._in_order))
 
+    def written_rows(self) -> Iterator[tuple[int, Write]]:
+        """Yield every row with the time at which it was written, for a migration."""
+        first_keep_ms = (self._number(_KEEP) or 0) + self._shift_ms
+        for key, stored in self.raw_rows():
+            yield (
+                int.from_bytes(stored[:_STAMP_BYTES]) - first_keep_ms,
+                (key, stored[_STAMP_BYTES:]),
+            )
+
     def apply(self, writes: list[Write], expires_ms: int, offset: int | None = None) -> None:
         batch = rocksdict.WriteBatch(raw_mode=True)
         stamp, written = max(expires_ms + self._shift_ms, 0).to_bytes(_STAMP_BYTES), []

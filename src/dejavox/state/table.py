@@ -45,7 +45,7 @@ class Table:
     """Rows by group and slot. Reads see every write. A row expires `keep_ms` after its last."""
 
     def __init__(self, store: Store, keep_ms: int, seal: Seal | None = None) -> None:
-        """Only a store that is never written to a disk or a topic may go without a seal."""
+        """Wrap a store. Only one that never reaches a disk or a topic may go without a seal."""
         store.set_keep(keep_ms)
         self.store = store
         self.now_ms = 0
@@ -79,7 +79,7 @@ class Table:
         return rows.copy()
 
     def put(self, group: bytes, slot: bytes, value: bytes | None) -> None:
-        """A value of None deletes the row."""
+        """Write a row, or delete it if the value is None."""
         pending = self._pending[-1]
         slots = pending.groups.setdefault(group, {})
         pending.size += len(value or b"") + (-len(slots[slot] or b"") if slot in slots else 48)
@@ -90,7 +90,7 @@ class Table:
             self._recent.rows[group, slot] = value
 
     def advance_to(self, now_ms: int) -> None:
-        """The runtime calls this before each piece of work."""
+        """Set the time that writes are stamped with. Call it before each piece of work."""
         self.now_ms, recent = now_ms, self._recent
         is_stale = abs(now_ms - recent.since_ms) >= min(_RECENT_MS, self._keep_ms // 2)
         if is_stale or len(recent.rows) + len(recent.groups) > _RECENT_ROWS:
@@ -109,7 +109,7 @@ class Table:
             self._pending.append(_Pending())
 
     def closed_batches(self) -> list[Batch]:
-        """Those that are waiting to be committed, oldest first."""
+        """Return the batches that are waiting to be committed, oldest first."""
         return list(self._closed)
 
     def commit(self, offset: int) -> None:
@@ -124,6 +124,16 @@ class Table:
             writes = [write for batch in self._closed for write in batch.writes]
             self._apply(Batch(writes, self.now_ms), offset)
             self._pending, self._closed = deque([_Pending()]), deque()
+
+    def roll_back(self) -> None:
+        """Forget every write that has not been committed."""
+        self._pending, self._closed = deque([_Pending()]), deque()
+        self._recent = _Recent(self.now_ms)
+
+    def unsealed(self, write: Write) -> tuple[bytes, bytes, bytes | None]:
+        """Open a write as the store takes it, into its group, slot and value."""
+        key, value = write
+        return key[:GROUP_BYTES], self._slot_of(key), value and self._open(value, key)
 
     def restore(self, batch: Batch, offset: int) -> None:
         """Apply a batch that another table wrote."""

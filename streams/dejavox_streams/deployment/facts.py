@@ -12,12 +12,12 @@ from aiokafka import TopicPartition
 from msgspec.structs import replace
 
 from dejavox.errors import DejavoxError
-from dejavox.runtime.topology import Stream
 from dejavox.settings import Settings
 from dejavox.state.deployment import Deployment, History
 from dejavox_schemas.internal import FORMAT
 from dejavox_streams.client import connection
 from dejavox_streams.deployment import shared_settings
+from dejavox_streams.deployment.upgrading import upgrade
 from dejavox_streams.provisioning import provision
 from dejavox_streams.provisioning.survey import Survey, survey_topics
 from dejavox_streams.provisioning.topic_policy import retention_ms
@@ -29,10 +29,6 @@ log = logging.getLogger("dejavox")
 _LEAVING_S = 10
 # In each period of retention, so that a few may fail.
 _RENEWALS = 8
-
-
-class OldWorkersRunning(DejavoxError):
-    """The earlier release is still writing format 1."""
 
 
 async def join(settings: Settings) -> History:
@@ -48,7 +44,9 @@ async def join(settings: Settings) -> History:
     history = _unlock(offers, settings)
     facts = history.facts
     if facts.format < FORMAT:
-        await _migrate(settings, history)
+        require_agreement(settings, facts, only="window")
+        await _write(settings, await upgrade(settings, history))
+        log.info("The deployment's state now has format %d.", FORMAT)
     elif differing := shared_settings.differences(settings, facts.shared):
         await _adopt(settings, facts, differing)
     else:
@@ -58,13 +56,13 @@ async def join(settings: Settings) -> History:
 
 
 async def read(settings: Settings) -> Deployment | None:
-    """The latest facts. Without the secret, there is no telling who wrote them."""
+    """Read the latest facts. Without the secret, there is no telling who wrote them."""
     offers = await _read_offers(settings)
     return offers[-1] if offers else None
 
 
 async def unlock(settings: Settings) -> History:
-    """The history of a deployment that a worker of this release has started."""
+    """Open the history of a deployment that a worker has started."""
     offers = await _read_offers(settings)
     if not offers:
         raise DejavoxError(
@@ -79,7 +77,7 @@ async def survey(settings: Settings, facts: Deployment) -> Survey:
 
 
 async def keep_alive(settings: Settings, found: Survey) -> None:
-    """Where the cluster keeps no record for ever, write the facts again long before they go."""
+    """Write the facts again long before they expire, if the cluster limits their retention."""
     kept_ms = retention_ms({"retention.ms": "-1"} | found.actual[Topics(settings).deployment])
     while kept_ms < math.inf:
         try:
@@ -93,7 +91,7 @@ async def change(settings: Settings) -> list[str]:
     """Record these shared settings, and set retention by this window. Returns what changed."""
     facts = await read(settings)
     (await provision.create_topics(settings, facts, may_shorten=True)).log()
-    if facts is None or facts.format < FORMAT:
+    if facts is None or facts.format == 1:  # Format 1 recorded no settings.
         return []
     shared = shared_settings.of(settings)
     await _write(settings, replace(facts, shared=shared))
@@ -112,7 +110,7 @@ def require_agreement(settings: Settings, facts: Deployment, *, only: str | None
 
 
 async def _adopt(settings: Settings, facts: Deployment, differing: dict[str, str]) -> None:
-    """With no other worker running, a restart may change any shared setting but the window."""
+    """Record this worker's settings, if no other worker is running and the window is the same."""
     require_agreement(settings, facts, only="window")
     if settings.role == "distortion" or await _workers_after_a_while(settings):
         require_agreement(settings, facts)
@@ -120,46 +118,19 @@ async def _adopt(settings: Settings, facts: Deployment, differing: dict[str, str
     await _write(settings, replace(facts, shared=shared_settings.of(settings)))
 
 
-async def _migrate(settings: Settings, history: History) -> None:
-    """Record where format 1 ends in each topic. Its records are converted as they are read."""
-    topics = Topics(settings)
-    for group in topics.groups if settings.model else topics.groups[:1]:
-        if count := await provision.count_workers(settings, group):
-            raise OldWorkersRunning(
-                f"{count} workers of the earlier release are still in the group {group}. They "
-                f"cannot share state with this one, which starts once all of them have stopped"
-            )
-    if settings.role == "distortion":
-        raise OldWorkersRunning("A worker that has the probing role must upgrade the state first")
-    await provision.create_topics(settings, history.facts)
-    names: dict[str, str] = {}
-    for stream in (Stream.POSTINGS, Stream.MATCHES):
-        names |= {
-            topics.of(stream): f"{stream}",
-            topics.changelog_of(stream): f"{stream} changelog",
-        }
-    async with connection.reader(settings, *names) as consumer:
-        ends = sorted((await consumer.end_offsets(list(consumer.assignment()))).items())
-    by_name = {name: [end for tp, end in ends if tp.topic == t] for t, name in names.items()}
-    facts = replace(
-        history.facts, format=FORMAT, format_1_ends=by_name, shared=shared_settings.of(settings)
-    )
-    await _write(settings, history.proved(facts))
-    log.info("The deployment's state now has format %d.", FORMAT)
-
-
 def _unlock(offers: list[Deployment], settings: Settings) -> History:
-    """Only the first migration counts, and only if it was made with the secret."""
+    """Open the history. Only the first upgrade to each format counts, if made with the secret."""
     where = f"the topic {Topics(settings).deployment}"
     history = offers[0].unlock(settings, where, provision.START_AFRESH)
     facts = offers[0]
-    if facts.format < FORMAT:
-        facts = next(filter(history.is_proved, offers), facts)
+    for offer in offers:
+        if offer.format > facts.format and history.is_proved(offer):
+            facts = offer
     return history._replace(facts=replace(facts, shared=offers[-1].shared))
 
 
 def _with_window(settings: Settings, facts: Deployment) -> Settings:
-    """A worker that has only the distortion role need not know the window."""
+    """Take the window from the facts, since a distortion-only worker need not be given it."""
     return replace(settings, window=facts.shared.get("window", settings.window))
 
 

@@ -93,7 +93,7 @@ def count(outputs: Iterable[Output]) -> None:
             case Evicted():
                 EVICTIONS.inc()
             case Joined():
-                RESULTS.labels("joined").inc()
+                RESULTS.labels("joined").inc(output.results)
 
 
 def _value(counter: Counter) -> float:

@@ -19,6 +19,7 @@ from dejavox.state.rocks import Damaged, RocksStore
 from dejavox_schemas.internal import FORMAT
 from dejavox_streams.client.connection import Unreachable
 from dejavox_streams.deployment import facts
+from dejavox_streams.deployment.upgrading import OldWorkersRunning
 from dejavox_streams.monitoring.health import Health
 from dejavox_streams.topics import TABLES
 from dejavox_streams.worker import stores
@@ -27,13 +28,13 @@ log = logging.getLogger("dejavox")
 
 
 async def join_deployment(settings: Settings, health: Health) -> History:
-    """Waits for the broker, and for an earlier release to stop, while it deletes what expires."""
+    """Wait for the broker, and for an earlier release to stop, while deleting expired rows."""
     expiring: asyncio.Task[None] | None = None
     try:
         for attempt in itertools.count():
             try:
                 return await facts.join(settings)
-            except (Unreachable, facts.OldWorkersRunning) as error:
+            except (Unreachable, OldWorkersRunning) as error:
                 if attempt % 15 == 0:
                     log.warning("%s. Waiting for it.", error)
                 health.progressed()  # A restart would not bring the broker back.
@@ -96,7 +97,7 @@ def _first_free_folder(root: Path, stack: ExitStack) -> StateFolder | None:
 
 
 def claim_folder(settings: Settings, history: History) -> StateFolder:
-    """The first numbered folder that no other worker holds, so that workers can share a disk."""
+    """Lock the first numbered folder that is free, so that workers can share a disk."""
     default = platformdirs.user_state_path("dejavox") / f"{settings.name}-{history.facts.history}"
     root = Path(settings.state) if settings.state else default
     for number in itertools.count():
@@ -108,7 +109,7 @@ def claim_folder(settings: Settings, history: History) -> StateFolder:
 
 
 def _prepare(folder: StateFolder, settings: Settings, history: History) -> None:
-    """What cannot be trusted is discarded, and comes back from the changelogs."""
+    """Migrate a folder. What cannot be trusted is discarded, and comes back from the changelog."""
     local = _facts_of(folder)
     if local and local.history != history.facts.history:
         raise DejavoxError(

@@ -1,21 +1,31 @@
 """Runs a scenario with the rules as they are, and again with one rule at a time switched off."""
 
+import dataclasses
 from typing import NamedTuple
 from unittest import mock
 
 import pytest
 
-from dejavox import thresholds
+from dejavox.thresholds import DEFAULT
 
 HUGE = 10**12
 
+in_force = DEFAULT
+"""The thresholds that the running scenario gives to its detectors."""
+
 
 class Switch(NamedTuple):
-    """A threshold or function of a module, and what stands in for it while its rule is off."""
+    """A module's function, or a threshold, and what stands in for it while its rule is off."""
 
     module: object
     name: str
     off: object
+
+    def applied(self):
+        if self.module:
+            return mock.patch.object(*self)
+        thresholds = dataclasses.replace(DEFAULT, **{self.name: self.off})
+        return mock.patch.dict(globals(), in_force=thresholds)
 
     def __str__(self):
         is_number = isinstance(self.off, int | float)
@@ -28,7 +38,7 @@ def fails_without(*functions, **values):
     A keyword names a threshold and gives a value that disables it. A rule that is a function is
     given as a `Switch`.
     """
-    switches = [*functions, *(Switch(thresholds, name, off) for name, off in values.items())]
+    switches = [*functions, *(Switch(None, name, off) for name, off in values.items())]
 
     def decorate(scenario):
         @pytest.mark.parametrize("switch", [None, *switches], ids=lambda s: str(s or "as it is"))
@@ -36,7 +46,7 @@ def fails_without(*functions, **values):
             if switch is None:
                 scenario()
             else:
-                with mock.patch.object(*switch), pytest.raises(AssertionError):
+                with switch.applied(), pytest.raises(AssertionError):
                     scenario()
 
         test.__doc__, test.switches = scenario.__doc__, switches

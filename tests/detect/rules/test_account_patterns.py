@@ -17,27 +17,27 @@ def findings_from_pairs(count, between=0):
     return detector.kinds
 
 
-@fails_without(PAIRS_IN_A_BURST=HUGE, BURST_QUERIES=1, PAIR_SHARE=1)
+@fails_without(pairs_in_a_burst=HUGE, burst_queries=1, pair_share=1)
 def test_four_pairs_in_a_row_are_probing():
     assert findings_from_pairs(4) == {"probing"}
 
 
-@fails_without(PAIRS_IN_A_BURST=1)
+@fails_without(pairs_in_a_burst=1)
 def test_three_retries_through_another_encoder_are_left_alone():
     assert not findings_from_pairs(3)
 
 
-@fails_without(BURST_QUERIES=HUGE, PAIRS_IN_A_BUCKET=2)
+@fails_without(burst_queries=HUGE, pairs_in_a_bucket=2)
 def test_a_pair_now_and_then_is_left_alone():
     assert not findings_from_pairs(5, between=4)
 
 
-@fails_without(PAIRS_IN_A_BUCKET=HUGE)
+@fails_without(pairs_in_a_bucket=HUGE)
 def test_eight_pairs_are_probing_even_if_they_are_too_far_apart_to_be_a_burst():
     assert findings_from_pairs(8, between=4) == {"probing"}
 
 
-@fails_without(PAIR_SHARE=0)
+@fails_without(pair_share=0)
 def test_calls_that_share_only_a_prompt_are_not_pairs():
     """Each of six menus is heard before two of the customer's calls."""
     rng, detector = new_rng(), Detector()

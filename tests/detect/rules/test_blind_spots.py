@@ -14,13 +14,13 @@ def pages_from(accounts, checked_between=0):
     return [alert for alert in detector.alerts if alert.is_alert]
 
 
-@fails_without(RUN_QUERIES=HUGE)
+@fails_without(run_queries=HUGE)
 def test_an_account_where_the_detector_is_blind_is_reported():
     pages = [(page.kind, page.severity.name, page.count) for page in pages_from(30 * ["a"])]
     assert pages == [("unscorable", "MEDIUM", 30)]
 
 
-@fails_without(RUN_QUERIES=2)
+@fails_without(run_queries=2)
 def test_a_customer_with_a_muted_microphone_is_not_reported():
     assert not pages_from(29 * ["a"])
 
@@ -29,13 +29,13 @@ def test_an_account_whose_queries_are_mostly_checked_is_not_reported():
     assert not pages_from(80 * ["a"], checked_between=2)
 
 
-@fails_without(BROKEN_CLIENT_ACCOUNTS=HUGE)
+@fails_without(broken_client_accounts=HUGE)
 def test_a_client_that_is_broken_at_every_account_is_reported_once():
     pages = pages_from([f"a{n % 10}" for n in range(400)])
     assert ["a client may be broken" in page.reason for page in pages] == [True]
 
 
-@fails_without(BROKEN_CLIENT_ACCOUNTS=1)
+@fails_without(broken_client_accounts=1)
 def test_two_blind_accounts_have_a_finding_each():
     assert [page.accounts for page in pages_from(40 * ["a"] + 40 * ["b"])] == [1, 1]
 

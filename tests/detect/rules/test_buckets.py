@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 
-from dejavox.stages.cluster import eviction, referrals
+from dejavox.stages.cluster import buckets, index
 from tests.detect.rules.switches import HUGE, Switch, fails_without
 from tests.detect.rules.traffic import Detector, Stages, altered, new_rng, pause, phrase
 
@@ -22,7 +22,7 @@ def third_probes_verdict(between, frames=60):
     return detector.see(altered(rng, recording, 1), "a")
 
 
-@fails_without(KEY_BUCKET_ROWS=HUGE)
+@fails_without(key_bucket_rows=HUGE)
 def test_a_popular_hash_key_stays_cheap():
     rng, stages = new_rng(), Stages()
     for _ in range(40):
@@ -30,7 +30,7 @@ def test_a_popular_hash_key_stays_cheap():
     assert len(stages.excerpts("key")) <= 16
 
 
-@fails_without(SPEAKER_BUCKET_ROWS=HUGE)
+@fails_without(speaker_bucket_rows=HUGE)
 def test_a_busy_account_stays_cheap():
     rng, stages = new_rng(), Stages()
     for _ in range(70):
@@ -38,12 +38,12 @@ def test_a_busy_account_stays_cheap():
     assert len(stages.rows("a")) <= 48
 
 
-@fails_without(SPEAKER_BUCKET_ROWS=16)
+@fails_without(speaker_bucket_rows=16)
 def test_probes_with_forty_genuine_queries_between_them_are_caught():
     assert third_probes_verdict(between=40) == "suspect"
 
 
-@fails_without(Switch(eviction, "_least_useful", lambda rows, _: rows[-1]))
+@fails_without(Switch(buckets, "_least_useful", lambda rows, _: rows[-1]))
 def test_two_probes_that_have_matched_outlast_any_number_of_other_queries():
     rng, detector = new_rng(), Detector()
     first, second, third = (altered(rng, x, 1) for x in [phrase(rng)] * 3)
@@ -52,7 +52,7 @@ def test_two_probes_that_have_matched_outlast_any_number_of_other_queries():
     assert detector.see(third, "a") == "suspect"
 
 
-@fails_without(FRAMES_PER_ROW=HUGE)
+@fails_without(frames_per_row=HUGE)
 def test_an_account_of_long_clips_costs_no_more_than_a_full_bucket_of_four_second_ones():
     rng, stages = new_rng(), Stages()
     for _ in range(20):
@@ -60,7 +60,7 @@ def test_an_account_of_long_clips_costs_no_more_than_a_full_bucket_of_four_secon
     assert sum(row.frames for row in stages.rows("a")) <= 48 * 128
 
 
-@fails_without(FEWEST_ROWS=1)
+@fails_without(fewest_rows=1)
 def test_probes_of_a_minute_each_are_caught_with_three_decoys_between_them():
     assert third_probes_verdict(between=3, frames=MINUTE_FRAMES) == "suspect"
 
@@ -83,13 +83,13 @@ def rows_after_a_flood(bands):
     return len(stages.rows("a"))
 
 
-@fails_without(FLOOD_SHARE=2, FLOOD_COPIES=HUGE)
+@fails_without(flood_share=2, flood_copies=HUGE)
 def test_a_flood_of_copies_is_matched_with_four_rows():
     assert rows_after_a_flood(bands=1) <= 4
     assert rows_after_a_flood(bands=6) <= 4
 
 
-@fails_without(FLOOD_COPIES=1)
+@fails_without(flood_copies=1)
 def test_a_disguised_query_that_is_like_only_one_recent_copy_joins_the_flood():
     rng, detector = new_rng(), Detector()
     flood = [altered(rng, x, 6) for x in [phrase(rng)] * 55]
@@ -98,7 +98,7 @@ def test_a_disguised_query_that_is_like_only_one_recent_copy_joins_the_flood():
     assert detector.see(altered(rng, flood[-4], 14), "a") == "adversarial"
 
 
-@fails_without(FLOOD_SHARE=0)
+@fails_without(flood_share=0)
 def test_calls_that_share_a_known_prompt_do_not_replace_a_probe():
     """Every call begins with the prompt, and five calls to the same account follow each probe."""
     rng, detector = new_rng(), Detector()
@@ -114,22 +114,22 @@ def test_calls_that_share_a_known_prompt_do_not_replace_a_probe():
     assert verdict == "suspect"
 
 
-@fails_without(EXCERPT_SCORE=0)
+@fails_without(excerpt_score=0)
 def test_strangers_who_say_one_word_are_seldom_compared_in_full():
     """Under one key, the excerpts of any two of them score about 50."""
     rng, stages = new_rng(), Stages()
     word = phrase(rng, 12)
-    with mock.patch.object(referrals, "compare", wraps=referrals.compare) as compare:
+    with mock.patch.object(index, "compare", wraps=index.compare) as compare:
         for n in range(40):
             stages.see(altered(rng, word, 10), f"a{n}", "key")
     assert compare.call_count < 20
 
 
-@fails_without(EXCERPT_SCORE=HUGE)
+@fails_without(excerpt_score=HUGE)
 def test_a_loose_copy_is_compared_in_full_however_many_strangers_are_alike():
     rng, stages = new_rng(), Stages()
     recording = phrase(rng, 12)
-    with mock.patch.object(referrals, "compare", wraps=referrals.compare) as compare:
+    with mock.patch.object(index, "compare", wraps=index.compare) as compare:
         for n in range(14):
             stages.see(altered(rng, recording, 14), f"a{n}", "key")
         compare.reset_mock()

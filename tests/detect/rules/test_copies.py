@@ -10,7 +10,7 @@ from dejavox.audio import RATE, effects
 from dejavox.features.clip import Clip
 from dejavox.matching import local_dtw, timing, waveform
 from dejavox.matching.local_dtw import Peak
-from dejavox.stages.cluster import referrals
+from dejavox.stages.cluster import index
 from tests.detect.rules.switches import HUGE, Switch, fails_without
 from tests.detect.rules.traffic import (
     Detector,
@@ -21,6 +21,7 @@ from tests.detect.rules.traffic import (
     new_rng,
     phrase,
     probes,
+    rules,
     voice,
 )
 
@@ -55,12 +56,12 @@ def practised_repeats(rng):
     return repeats[:-1] + chain(repeats[-1], nearly_the_same)
 
 
-@fails_without(WAVEFORM_Z=math.inf)
+@fails_without(waveform_z=math.inf)
 def test_a_recording_that_comes_back_through_a_codec_is_a_replay_at_its_second_use():
     assert findings_from_calls([voice(1), effects.through(voice(1), "g711")]) == {"replay"}
 
 
-@fails_without(WAVEFORM_Z=0)
+@fails_without(waveform_z=0)
 def test_a_customer_who_repeats_a_phrase_with_nearly_the_same_pitch_is_not_a_replay():
     """The pitch of each repeat wanders by about 2%, and so its phase goes its own way."""
     rng, x = new_rng(), voice(1)
@@ -85,12 +86,12 @@ def test_a_steady_pitch_is_no_evidence_however_well_it_correlates():
             Clip(bytes(160), 16 * b"\x80" + np.packbits(bits, bitorder="little").tobytes())
             for bits in (signs, other)
         )
-        return waveform.correlate(new, [old], [Peak(100, 15, 15)])[0].z
+        return waveform.correlate(new, [old], [Peak(100, 15, 15)], rules().thresholds)[0].z
 
     assert z(period=32, disagreement=0.33) < 10 < z(period=2_048, disagreement=0.33)
 
 
-@fails_without(MATCH_SCORE=HUGE)
+@fails_without(match_score=HUGE)
 def test_copies_that_score_highly_are_caught_even_if_they_do_not_keep_time():
     rng, detector = new_rng(), Detector()
     clips = chain(phrase(rng, 48), lambda signs: out_of_time(altered(rng, signs, 12)))
@@ -99,10 +100,10 @@ def test_copies_that_score_highly_are_caught_even_if_they_do_not_keep_time():
 
 @fails_without(
     Switch(timing, "keeps_time", lambda *_: True),
-    MATCH_SCORE=0,
-    TIGHT_AGREEMENT=0,
-    STRAIGHT_SHARE=0,
-    STRAIGHT_TOLERANCE_FRAMES=HUGE,
+    match_score=0,
+    tight_agreement=0,
+    straight_share=0,
+    straight_tolerance_frames=HUGE,
 )
 def test_a_customer_whose_repeats_are_close_calls_but_out_of_time_is_left_alone():
     rng, detector = new_rng(), Detector()
@@ -112,33 +113,33 @@ def test_a_customer_whose_repeats_are_close_calls_but_out_of_time_is_left_alone(
 
 @fails_without(
     Switch(timing, "keeps_time", lambda *_: False),
-    CLOSE_SCORE=HUGE,
+    close_score=HUGE,
 )
 def test_close_calls_that_keep_time_are_caught_at_one_account():
     detector = Detector()
     assert [detector.see(clip, "a") for clip in close_calls(new_rng())] == CAUGHT
 
 
-@fails_without(Switch(referrals, "_repeats", lambda *_: 48))
+@fails_without(Switch(index, "_repeats", lambda *_: 48))
 def test_close_calls_that_keep_time_are_caught_across_accounts():
     detector, clips = Detector(), close_calls(new_rng())
     assert [detector.see(clip, f"a{n}", "key") for n, clip in enumerate(clips)] == CAUGHT
 
 
-@fails_without(STRAIGHT_TOLERANCE_FRAMES=0)
+@fails_without(straight_tolerance_frames=0)
 def test_close_calls_that_are_played_a_little_faster_still_keep_time():
     rng, detector = new_rng(), Detector()
     clips = chain(phrase(rng, 24), lambda signs: np.delete(altered(rng, signs, 12), 11, axis=0))
     assert [detector.see(clip, "a") for clip in clips] == CAUGHT
 
 
-@fails_without(CLOSE_SCORE=0)
+@fails_without(close_score=0)
 def test_a_brief_likeness_is_left_alone_even_if_it_keeps_time():
     detector = Detector()
     assert [detector.see(clip, "a") for clip in close_calls(new_rng(), 12)] == LEFT_ALONE
 
 
-@fails_without(SCORE_PER_REPEAT=0)
+@fails_without(score_per_repeat=0)
 def test_a_likeness_that_is_suspect_among_three_calls_is_chance_among_a_practised_speakers():
     quiet, busy, repeats = Detector(), Detector(), practised_repeats(new_rng())
     assert [quiet.see(clip, "a") for clip in repeats[-3:]] == CAUGHT
@@ -146,7 +147,7 @@ def test_a_likeness_that_is_suspect_among_three_calls_is_chance_among_a_practise
     assert not busy.alerts
 
 
-@fails_without(Switch(referrals, "_repeats", lambda *args: args[-1]))
+@fails_without(Switch(index, "_repeats", lambda *args: args[2]))
 def test_a_practised_speakers_closest_repeats_are_left_alone_when_only_a_key_joins_them():
     """The key's bucket holds only those three, and cannot tell that they are the best of 47."""
     rng, detector, verdicts = new_rng(), Detector(), []
@@ -157,19 +158,19 @@ def test_a_practised_speakers_closest_repeats_are_left_alone_when_only_a_key_joi
     assert verdicts == LEFT_ALONE
 
 
-@fails_without(Switch(referrals, "_repeats", lambda *args: args[-1]))
+@fails_without(Switch(index, "_repeats", lambda *args: args[2]))
 def test_close_calls_with_no_account_are_left_alone_because_they_may_be_one_persons_repeats():
     detector = Detector()
     assert [detector.see(clip, key="key") for clip in close_calls(new_rng())] == LEFT_ALONE
 
 
-@fails_without(Switch(referrals, "_repeats", lambda *_: 48))
+@fails_without(Switch(index, "_repeats", lambda *_: 48))
 def test_longer_copies_with_no_account_are_still_caught():
     detector = Detector()
     assert [detector.see(clip, key="key") for clip in close_calls(new_rng(), 30)] == CAUGHT
 
 
-@fails_without(ALIKE_SCORE=0)
+@fails_without(alike_score=0)
 def test_forty_calls_with_other_words_do_not_hide_close_calls():
     rng, detector = new_rng(), Detector()
     for _ in range(40):
@@ -177,7 +178,7 @@ def test_forty_calls_with_other_words_do_not_hide_close_calls():
     assert [detector.see(clip, "a") for clip in close_calls(rng)] == CAUGHT
 
 
-@fails_without(TIGHT_AGREEMENT=2)
+@fails_without(tight_agreement=2)
 def test_copies_too_short_to_score_highly_are_caught_by_their_agreement():
     """Eight frames score 248, which with no account is too little for a close call."""
     rng, detector = new_rng(), Detector()
@@ -185,7 +186,7 @@ def test_copies_too_short_to_score_highly_are_caught_by_their_agreement():
     assert [detector.see(clip, key="key") for clip in clips] == CAUGHT
 
 
-@fails_without(CANDIDATES=HUGE)
+@fails_without(candidates=HUGE)
 def test_a_splice_of_many_earlier_queries_makes_only_a_few_matches():
     rng, stages = new_rng(), Stages()
     earlier = [phrase(rng, 16) for _ in range(12)]
@@ -194,7 +195,7 @@ def test_a_splice_of_many_earlier_queries_makes_only_a_few_matches():
     assert 0 < len(stages.see(np.concatenate(earlier), "a")) <= 3
 
 
-@fails_without(CANDIDATES=HUGE)
+@fails_without(candidates=HUGE)
 def test_a_query_that_is_a_little_like_many_others_costs_only_a_few_alignments():
     rng, stages = new_rng(), Stages()
     earlier = [phrase(rng, 16) for _ in range(12)]
@@ -217,12 +218,12 @@ def paper_verdicts(gains):
     return verdicts
 
 
-@fails_without(PAPER_DISTANCE=0)
+@fails_without(paper_distance=0)
 def test_the_paper_profile_catches_small_perturbations():
     assert paper_verdicts(12 * [1])[-1] == "adversarial"
 
 
-@fails_without(PAPER_DISTANCE=HUGE)
+@fails_without(paper_distance=HUGE)
 def test_the_paper_profile_does_not_join_distant_clips_that_share_a_hash():
     """The paper's distance depends on gain, so these are two clusters of six."""
     assert set(paper_verdicts(6 * [1, 0.3])) == {"clear"}

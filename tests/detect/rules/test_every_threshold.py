@@ -2,7 +2,7 @@ import importlib
 import inspect
 import pkgutil
 
-from dejavox import thresholds
+from dejavox.thresholds import Thresholds
 from tests.detect import rules
 
 
@@ -14,4 +14,4 @@ def test_every_threshold_is_switched_off_by_some_scenario():
         if inspect.isfunction(test)
         for switch in getattr(test, "switches", [])
     }
-    assert [name for name in vars(thresholds) if name.isupper() and name not in switched] == []
+    assert [name for name in Thresholds.__dataclass_fields__ if name not in switched] == []

@@ -23,14 +23,14 @@ class Account(Detector):
         return [self.tries(False) for _ in range(times)]
 
 
-@fails_without(RUN_QUERIES=HUGE)
+@fails_without(run_queries=HUGE)
 def test_thirty_failures_open_a_finding():
     account = Account()
     assert account.fails(31) == 29 * ["clear"] + 2 * ["suspect"]
     assert account.story == [("CREATE", "failed-attempts", "MEDIUM", 30)]
 
 
-@fails_without(RUN_QUERIES=10)
+@fails_without(run_queries=10)
 def test_a_customer_with_a_cold_pages_nobody():
     account = Account()
     assert {*account.fails(10), account.tries(True)} == {"clear"}
@@ -67,7 +67,7 @@ def test_an_acceptance_after_a_run_is_critical():
     )
 
 
-@fails_without(CLIMB_SHARE=2)
+@fails_without(climb_share=2)
 def test_scores_that_climb_raise_the_finding():
     account = Account()
     for n in range(40):
@@ -75,7 +75,7 @@ def test_scores_that_climb_raise_the_finding():
     assert account.alerts[-1].severity.name == "HIGH"
 
 
-@fails_without(CLIMB_SHARE=0.2)
+@fails_without(climb_share=0.2)
 def test_scores_that_only_wander_do_not():
     account = Account()
     for _ in range(60):

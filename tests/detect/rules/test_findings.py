@@ -12,17 +12,17 @@ def verdicts_on_copies(count):
     return [detector.hear(x, speaker="a") for x in probes(voice(1), count)]
 
 
-@fails_without(OPENS_AT=2)
+@fails_without(opens_at=2)
 def test_one_retry_through_another_encoder_is_left_alone():
     assert verdicts_on_copies(2) == ["clear", "clear"]
 
 
-@fails_without(OPENS_AT=HUGE, CONFIRMED_ABOVE=0)
+@fails_without(opens_at=HUGE, confirmed_above=0)
 def test_a_third_copy_is_suspect_but_no_more():
     assert verdicts_on_copies(3)[-1] == "suspect"
 
 
-@fails_without(CONFIRMED_ABOVE=HUGE)
+@fails_without(confirmed_above=HUGE)
 def test_an_eleventh_copy_is_adversarial():
     assert verdicts_on_copies(11)[-1] == "adversarial"
 
@@ -37,21 +37,21 @@ def pages_somebody(outcomes):
     return any(alert.is_alert for alert in detector.alerts)
 
 
-@fails_without(ONE_SHOT_ODDS=1)
+@fails_without(one_shot_odds=1)
 def test_false_flags_at_the_usual_rate_page_nobody():
     assert not pages_somebody(2 * [*19 * ["passed"], "flagged"])
 
 
-@fails_without(ONE_SHOT_ODDS=0)
+@fails_without(one_shot_odds=0)
 def test_a_run_of_flags_pages_somebody():
     assert pages_somebody(8 * ["flagged"])
 
 
-@fails_without(ONE_SHOT_CORRELATION=1e-6)
+@fails_without(one_shot_correlation=1e-6)
 def test_a_customer_on_a_poor_line_whose_every_fourth_call_is_flagged_pages_nobody():
     assert not pages_somebody(12 * [*3 * ["passed"], "flagged"])
 
 
-@fails_without(ONE_SHOT_CHECKS=HUGE)
+@fails_without(one_shot_checks=HUGE)
 def test_a_long_clean_past_does_not_hide_a_run_of_flags():
     assert pages_somebody(100 * ["passed"] + 50 * ["flagged"])

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from dejavox.audio import RATE, effects
-from dejavox.stages.campaign import prompts, sharing
+from dejavox.stages.campaign import classify, prompts
+from dejavox.thresholds import DEFAULT
 from tests.detect.rules.switches import HUGE, Switch, fails_without
 from tests.detect.rules.traffic import (
     Detector,
@@ -38,7 +39,7 @@ def padded(x):
     return np.pad(x, (0, 3 * RATE))
 
 
-@fails_without(PROMPT_ACCOUNTS=HUGE, PROMPT_SHARE=0, UNRELATED_AGREEMENT=-1, OWN_SPEECH_BANDS=HUGE)
+@fails_without(prompt_accounts=HUGE, prompt_share=0, unrelated_agreement=-1, own_speech_bands=HUGE)
 def test_a_customer_who_hears_the_same_prompt_on_every_call_is_left_alone():
     prompt = voice(1, 1.5)
     detector = at_new_accounts(after(prompt, n) for n in range(16))
@@ -47,7 +48,7 @@ def test_a_customer_who_hears_the_same_prompt_on_every_call_is_left_alone():
     assert detector.kinds == {"background"}
 
 
-@fails_without(PROMPT_ACCOUNTS=2)
+@fails_without(prompt_accounts=2)
 def test_an_attacker_with_four_accounts_cannot_have_a_recording_taken_for_a_prompt():
     recording, detector = voice(1, 1.5), Detector()
     for n in range(12):
@@ -56,7 +57,7 @@ def test_an_attacker_with_four_accounts_cannot_have_a_recording_taken_for_a_prom
     assert verdicts[-1] != "clear"
 
 
-@fails_without(PROMPTS_KEPT=HUGE)
+@fails_without(prompts_kept=HUGE)
 def test_many_shared_sounds_neither_grow_the_list_of_prompts_nor_push_out_a_known_one():
     rng, stages = new_rng(), Stages()
     for n, accounts in enumerate([6] + 40 * [2]):
@@ -65,16 +66,16 @@ def test_many_shared_sounds_neither_grow_the_list_of_prompts_nor_push_out_a_know
             stages.see(np.concatenate([sound, phrase(rng, 32)]), f"a{n}-{k}", f"key{n}")
     kept = prompts.read(stages.campaigns, "")
     assert len(kept) <= 32
-    assert sum(prompt.is_known for prompt in kept) == 1
+    assert sum(prompt.is_known(DEFAULT) for prompt in kept) == 1
 
 
-@fails_without(PROMPT_SHARE=2)
+@fails_without(prompt_share=2)
 def test_a_recording_with_a_little_new_speech_after_it_is_not_a_prompt():
     detector = at_new_accounts(after(voice(1, 2.5), n, 1.3) for n in range(12))
     assert detector.kinds == {"probing"}
 
 
-@fails_without(PROMPT_PARTS=1)
+@fails_without(prompt_parts=1)
 def test_a_prompt_that_is_heard_twice_in_each_call_is_still_a_prompt():
     prompt = voice(1, 1.5)
     detector = at_new_accounts(after(prompt, n) for n in range(16))
@@ -88,7 +89,7 @@ def test_the_edges_of_a_prompt_do_not_make_short_answers_look_alike():
     assert "probing" not in at_new_accounts(calls).kinds
 
 
-@fails_without(OWN_SPEECH_BANDS=0)
+@fails_without(own_speech_bands=0)
 def test_a_recording_that_is_known_as_a_prompt_still_cannot_probe_one_account():
     recording = voice(1, 1.5)
     detector = at_new_accounts(after(recording, n) for n in range(16))
@@ -96,7 +97,7 @@ def test_a_recording_that_is_known_as_a_prompt_still_cannot_probe_one_account():
     assert [detector.hear(x, speaker="victim") for x in probes(recording, 3)][-1] == "suspect"
 
 
-@fails_without(SPREAD_ANCHORS=HUGE)
+@fails_without(spread_anchors=HUGE)
 def test_a_prompt_is_still_a_prompt_if_the_callers_speech_begins_beyond_the_excerpt():
     """Each call lasts a minute and has 70 keys. Its posting holds only the prompt and a pause."""
     rng, detector = new_rng(), Detector()
@@ -107,7 +108,7 @@ def test_a_prompt_is_still_a_prompt_if_the_callers_speech_begins_beyond_the_exce
     assert detector.kinds == {"background"}
 
 
-@fails_without(Switch(sharing, "_shared_key_span", lambda *_: 0.0), SPREAD_ANCHORS=HUGE)
+@fails_without(Switch(classify, "_shared_key_span", lambda *_: 0.0), spread_anchors=HUGE)
 def test_a_recording_that_is_spread_in_pieces_through_a_long_clip_is_not_a_prompt():
     """New speech follows each piece, so the excerpt in any one match looks like a prompt."""
     pieces = [voice(k, 1.6) for k in range(8)]
@@ -115,7 +116,7 @@ def test_a_recording_that_is_spread_in_pieces_through_a_long_clip_is_not_a_promp
     assert "probing" in at_new_accounts(map(np.concatenate, clips)).kinds
 
 
-@fails_without(WHOLE_SHARE=0)
+@fails_without(whole_share=0)
 def test_two_callers_who_hear_a_long_prompt_are_no_replay():
     """The prompt fills a posting, which shows nothing of what each caller says afterwards."""
     for n in range(4):
@@ -130,7 +131,7 @@ def findings_across_accounts(clips):
     return detector.kinds
 
 
-@fails_without(BLUR_FRAMES=0)
+@fails_without(blur_frames=0)
 def test_the_edges_of_a_prompt_with_no_shared_waveform_do_not_make_short_answers_look_alike():
     """Only the waveform shows where a shared sound ends. The signatures stop short of that."""
     rng = new_rng()
@@ -139,7 +140,7 @@ def test_the_edges_of_a_prompt_with_no_shared_waveform_do_not_make_short_answers
     assert findings_across_accounts(map(np.concatenate, clips)) == {"background"}
 
 
-@fails_without(OWN_SPEECH_BANDS=1)
+@fails_without(own_speech_bands=1)
 def test_a_recording_with_only_a_cough_and_silence_after_it_is_not_a_prompt():
     rng = new_rng()
     recording = phrase(rng, 40)
@@ -147,7 +148,7 @@ def test_a_recording_with_only_a_cough_and_silence_after_it_is_not_a_prompt():
     assert findings_across_accounts(map(np.concatenate, clips)) == {"probing"}
 
 
-@fails_without(CLEAN_AGREEMENT=0)
+@fails_without(clean_agreement=0)
 def test_a_rooms_tail_is_not_taken_for_the_callers_own_speech():
     """Each copy has been through another room, which blurs it and leaves a tail of its own."""
     rng = new_rng()
@@ -156,7 +157,7 @@ def test_a_rooms_tail_is_not_taken_for_the_callers_own_speech():
     assert findings_across_accounts(map(np.concatenate, clips)) == {"probing"}
 
 
-@fails_without(UNRELATED_AGREEMENT=2)
+@fails_without(unrelated_agreement=2)
 def test_a_copy_that_matches_only_where_it_is_loudest_is_not_a_prompt():
     """The rest of each copy is too noisy to score, but agrees at about 0.3."""
     rng = new_rng()
@@ -165,14 +166,14 @@ def test_a_copy_that_matches_only_where_it_is_loudest_is_not_a_prompt():
     assert findings_across_accounts(map(np.concatenate, clips)) == {"probing"}
 
 
-@fails_without(ECHO_DB=math.inf)
+@fails_without(echo_db=math.inf)
 def test_a_prompts_faint_echo_in_every_call_pages_nobody():
     rng, echo = new_rng(), voice(1) / 18
     calls = (effects.noise(after(echo, n, 1), 60, rng) for n in range(4))
     assert findings_from_calls(calls, "a") <= {"background"}
 
 
-@fails_without(VOICE_SHARE=0)
+@fails_without(voice_share=0)
 def test_long_crackling_in_every_call_pages_nobody():
     """By chance, a few frames of so much noise pass for a voice."""
     rng = new_rng()
@@ -197,12 +198,12 @@ def findings_from_a_shared_sound(decisions):
     return detector.kinds
 
 
-@fails_without(REJECTED_RUN=HUGE)
+@fails_without(rejected_run=HUGE)
 def test_rejected_probes_that_hide_among_other_speech_are_caught_within_twenty_queries():
     assert "probing" in findings_from_a_shared_sound(20 * [False])
 
 
-@fails_without(REJECTED_RUN=3)
+@fails_without(rejected_run=3)
 def test_a_prompt_is_still_a_prompt_when_five_callers_in_a_row_are_rejected():
     assert findings_from_a_shared_sound(10 * [True] + 5 * [False] + 10 * [True]) == {"background"}
 
@@ -211,19 +212,19 @@ def in_stereo(callers, other_parties):
     return [np.stack(pair, axis=1) for pair in zip(callers, other_parties, strict=True)]
 
 
-@fails_without(Switch(sharing, "_only_one_channel_is_shared", lambda *_: False))
+@fails_without(Switch(classify, "_only_one_channel_is_shared", lambda *_: False))
 def test_a_prompt_on_the_other_channel_pages_nobody():
     calls = in_stereo([voice(100 + n) for n in range(4)], probes(voice(1), 4))
     assert findings_from_calls(calls) <= {"background"}
 
 
-@fails_without(Switch(sharing, "_has_an_unaltered_channel", lambda *_: False))
+@fails_without(Switch(classify, "_has_an_unaltered_channel", lambda *_: False))
 def test_a_customer_with_the_same_prompt_on_the_other_channel_of_every_call_is_left_alone():
     calls = in_stereo([voice(100 + n) for n in range(4)], 4 * [voice(1)])
     assert findings_from_calls(calls, "a") <= {"background"}
 
 
-@fails_without(Switch(sharing, "_has_an_unaltered_channel", lambda *_: True))
+@fails_without(Switch(classify, "_has_an_unaltered_channel", lambda *_: True))
 def test_probes_of_one_account_are_caught_beside_a_louder_agent_on_the_other_channel():
     calls = in_stereo(probes(voice(1) / 4, 3), [voice(100 + n) for n in range(3)])
     assert "probing" in findings_from_calls(calls, "a")

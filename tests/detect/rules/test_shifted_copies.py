@@ -10,6 +10,7 @@ from dejavox.features.analysis import analyse
 from dejavox.lab import disguises
 from dejavox.lab.corpus import distinct, read_corpus
 from dejavox.matching import local_dtw, pitch_shift
+from dejavox.thresholds import DEFAULT
 from tests.detect.rules.switches import HUGE, fails_without
 from tests.detect.rules.traffic import Detector, new_rng, voice
 from tests.support import need
@@ -31,10 +32,10 @@ def test_moving_the_pitch_back_recovers_most_of_a_faster_copys_score():
     slow, fast = (analyse(x).clip.signature for x in at_speeds((0.95, 1.05)))
     itself, straight = (peak.score for peak in local_dtw.peaks(slow, [slow, fast]))
     assert straight < itself / 8
-    assert pitch_shift.scores(slow, fast).in_order > itself / 3
+    assert pitch_shift.scores(slow, fast, DEFAULT).in_order > itself / 3
 
 
-@fails_without(SHIFT_GAIN=HUGE, SHIFTED_COPIES=HUGE)
+@fails_without(shift_gain=HUGE, shifted_copies=HUGE)
 def test_rejected_copies_at_different_speeds_are_probing():
     assert kinds_from(at_speeds((0.9, 0.96, 1.1, 1.03))) == {"probing"}
 
@@ -44,7 +45,7 @@ def test_rejected_copies_whose_speed_wavers_are_probing_within_six_queries():
     assert kinds_from(disguises.wavering(voice(1, 1.2), rng, []) for _ in range(6)) == {"probing"}
 
 
-@fails_without(SHIFT_SHARE=HUGE)
+@fails_without(shift_share=HUGE)
 def test_rejected_copies_in_reordered_pieces_at_different_speeds_are_probing():
     rng, reordered = new_rng(), disguises.reordering(100)
     clips = at_speeds((0.9, 1.06, 0.94, 1.1, 0.98, 1.02))
@@ -55,7 +56,7 @@ def test_a_caller_who_is_never_rejected_does_not_pay_for_the_search():
     assert not kinds_from(at_speeds((0.9, 0.96, 1.1, 1.03)), accepted=True)
 
 
-@fails_without(SHIFTED_COPIES=1)
+@fails_without(shifted_copies=1)
 def test_three_repeats_with_one_tune_at_different_pitches_are_not_enough():
     assert not kinds_from(at_speeds((0.9, 1, 1.1)))
 
@@ -78,12 +79,12 @@ def takes_of_each_word():
     return [list(own.values()) for own in takes.values()]
 
 
-@fails_without(SHIFT_GAIN=0)
+@fails_without(shift_gain=0)
 def test_a_caller_who_is_rejected_ten_times_on_one_word_pages_nobody():
     assert not any(kinds_from(takes) for words in takes_of_each_word() for takes in words)
 
 
-@fails_without(SHIFT_SHARE=0)
+@fails_without(shift_share=0)
 def test_a_rejected_caller_who_reads_out_four_words_in_ever_new_orders_pages_nobody():
     rng = new_rng()
     for words in takes_of_each_word():

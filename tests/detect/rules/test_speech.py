@@ -30,23 +30,23 @@ def pages_a_customer(sound):
     return bool(findings_from_calls(calls, "a") - {"background"})
 
 
-@fails_without(PURE_TONE_DB=math.inf)
+@fails_without(pure_tone_db=math.inf)
 def test_a_rising_tone_in_every_call_pages_nobody():
     assert not pages_a_customer(0.3 * line_sounds.sweep(new_rng()))
 
 
-@fails_without(STEADY_TONE_DRIFT=0)
+@fails_without(steady_tone_drift=0)
 def test_a_chime_or_a_buzzer_in_every_call_pages_nobody():
     assert not pages_a_customer(0.3 * line_sounds.chime(new_rng()))
     assert not pages_a_customer(0.3 * line_sounds.buzzer(new_rng()))
 
 
-@fails_without(VOICED_RIPPLE_DB=0)
+@fails_without(voiced_ripple_db=0)
 def test_the_same_static_in_every_call_pages_nobody():
     assert not pages_a_customer(0.3 * line_sounds.static(new_rng()))
 
 
-@fails_without(CLICK_DB=math.inf)
+@fails_without(click_db=math.inf)
 def test_calls_that_hold_only_the_same_double_clicks_are_not_replays():
     """Two clicks a few milliseconds apart have a spectrum like a voice's harmonics."""
     rng, clicks = new_rng(), np.zeros(2 * RATE)
@@ -55,7 +55,7 @@ def test_calls_that_hold_only_the_same_double_clicks_are_not_replays():
     assert not findings_from_calls(probes(clicks, 3), "a")
 
 
-@fails_without(BURST_DB=math.inf)
+@fails_without(burst_db=math.inf)
 def test_probes_between_bursts_of_loud_noise_are_mostly_linked_across_accounts():
     rng = new_rng()
 
@@ -66,7 +66,7 @@ def test_probes_between_bursts_of_loud_noise_are_mostly_linked_across_accounts()
     assert sum(bool(findings_from_calls(attack)) for attack in attacks) >= 6
 
 
-@fails_without(SKETCH_RANGE_DB=math.inf)
+@fails_without(sketch_range_db=math.inf)
 def test_replays_of_one_word_amid_seconds_of_line_noise_are_mostly_caught():
     """The line is silent for the first second, so its noise cannot be measured as steady."""
     rng = new_rng()
@@ -87,7 +87,7 @@ def test_replays_over_a_quieter_talker_are_mostly_caught_at_another_account():
     assert [findings_from_calls(pair) for pair in pairs].count({"replay"}) >= 12
 
 
-@fails_without(REFERENCE_RANK=1)
+@fails_without(reference_rank=1)
 def test_a_loud_yelp_does_not_hide_quiet_pairs_of_probes():
     clips = [x / 300 for n in range(4) for x in probes(voice(n), 2)]
     yelps = [np.pad(3 * unbroken(voice(100 + n), 0.06), (0, RATE // 4)) for n in range(8)]
@@ -103,7 +103,7 @@ def test_a_loud_click_does_not_hide_quiet_probes():
     assert last_verdict(clips) == "suspect"
 
 
-@fails_without(FAINT_DB=math.inf)
+@fails_without(faint_db=math.inf)
 def test_faint_noise_between_syllables_does_not_hide_pairs_of_probes():
     """The noise stops where the speech does, so it cannot be measured as steady noise."""
     rng, clips = new_rng(), []
@@ -115,7 +115,7 @@ def test_faint_noise_between_syllables_does_not_hide_pairs_of_probes():
     assert last_verdict(clips) == "suspect"
 
 
-@fails_without(NOISE_MARGIN=0)
+@fails_without(noise_margin=0)
 def test_noisy_probes_that_each_have_another_tempo_are_caught():
     """A change of tempo spoils the waveform, so only the signatures can link these."""
     rng = new_rng()
@@ -128,7 +128,7 @@ def test_probes_under_noise_as_loud_as_the_speech_are_caught():
     assert last_verdict(effects.noise(voice(1, 3), 0, rng) for _ in range(3)) == "suspect"
 
 
-@fails_without(PADDING_DB=math.inf)
+@fails_without(padding_db=math.inf)
 def test_padding_with_silence_does_not_hide_noisy_probes():
     rng = new_rng()
     clips = (effects.noise(effects.tempo(voice(1, 3), tempo), 5, rng) for tempo in (0.92, 1, 1.08))
@@ -136,18 +136,18 @@ def test_padding_with_silence_does_not_hide_noisy_probes():
     assert last_verdict(clips) == "suspect"
 
 
-@fails_without(SHORT_CLIP_FRAMES=1)
+@fails_without(short_clip_frames=1)
 def test_probes_of_one_syllable_with_no_pause_are_mostly_caught():
     syllables = [unbroken(voice(n, 3), 0.22) for n in range(20)]
     assert [last_verdict(probes(x, 3)) for x in syllables].count("suspect") >= 12
 
 
-@fails_without(SPEECH_FRAMES=0)
+@fails_without(speech_frames=0)
 def test_calls_that_hold_only_the_same_blip_of_a_voice_are_not_replays():
     assert not findings_from_calls(probes(np.pad(unbroken(voice(1), 0.08), RATE // 2), 3), "a")
 
 
-@fails_without(SPEECH_FRAMES=0)
+@fails_without(speech_frames=0)
 def test_a_call_that_holds_only_a_steady_tone_is_not_passed_as_clear():
     assert last_verdict([effects.noise(effects.tone(440, 2, 0.2), 30, new_rng())]) == "unscorable"
 
@@ -166,6 +166,6 @@ def test_a_call_that_holds_only_keypad_tones_is_not_passed_as_clear():
     assert last_verdict(probes(dialled(), 3)) == "unscorable"
 
 
-@fails_without(SPEECH_FRAMES=HUGE)
+@fails_without(speech_frames=HUGE)
 def test_half_a_second_of_speech_is_enough_to_be_checked():
     assert last_verdict(probes(unbroken(voice(1, 4), 0.5), 3)) == "suspect"

@@ -63,7 +63,7 @@ def test_a_fresh_pair_of_copies_does_not_displace_the_finding():
 def test_a_dismissal_clears_the_account():
     account = Account()
     account.is_probed()
-    account.embedded.dismiss(Dismiss(account.alerts[0].uid, "a test call", "an analyst"))
+    account.engine.dismiss(Dismiss(account.alerts[0].uid, "a test call", "an analyst"))
     assert account.hears_new_speech() == "clear"
 
 

@@ -7,13 +7,12 @@ import os
 import numpy as np
 from msgspec.structs import replace
 
-from dejavox import thresholds
 from dejavox.audio import RATE
 from dejavox.lab.bench import LabFingerprinter
 from dejavox.rules import Rules
 from dejavox.stages import hashing
 from dejavox.stages.campaign.stage import CampaignStage
-from dejavox.stages.cluster import bucket
+from dejavox.stages.cluster import buckets
 from dejavox.stages.cluster.stage import ClusterStage
 from dejavox.state.memory import MemoryStore
 from dejavox.state.table import Table
@@ -27,6 +26,7 @@ from dejavox_schemas.internal import (
     QueryInfo,
     Spot,
 )
+from tests.detect.rules import switches
 from tests.support import speech
 from tests.support.embedded import START_MS, Run, through_cluster
 
@@ -36,13 +36,7 @@ BANDS = 64
 
 
 def rules(profile="default"):
-    """`Rules` takes its defaults at import, so these three are read again here."""
-    return Rules(
-        profile,
-        match_score=thresholds.MATCH_SCORE,
-        close_score=thresholds.CLOSE_SCORE,
-        paper_distance=thresholds.PAPER_DISTANCE,
-    )
+    return Rules(profile, thresholds=switches.in_force)
 
 
 def new_rng():
@@ -108,10 +102,10 @@ class Stages:
         return matches
 
     def rows(self, speaker):
-        return bucket.read(self.buckets, _key(speaker), bucket.HomeEntry)
+        return buckets.read(self.buckets, _key(speaker), buckets.HomeEntry)
 
     def excerpts(self, key):
-        return bucket.read(self.buckets, _key(key), bucket.KeyEntry)
+        return buckets.read(self.buckets, _key(key), buckets.KeyEntry)
 
 
 # The rest makes signatures directly. They are arrays of *signs*, of shape (frames, 64), that hold

@@ -1,4 +1,10 @@
 """Stage 3: matches join queries into campaigns, whose findings open, change and close.
 
-Begin with `stage.py`, which calls the rest. `findings.py` tells a finding's life.
+    Match ──► classify ─► matches ───┐
+                 │                   ├─► findings ─► alerts and verdicts
+    Report ──────┼──────► accounts ──┤
+                 ▼                   │
+    Tick ────► sounds ──► hindsight ─┘
+
+Begin with `stage.py`, which calls the rest. `findings.py` describes a finding's life.
 """

@@ -1,14 +1,15 @@
-"""The campaign stage's rows: the campaigns and notices, and which campaign each query is in."""
+"""The campaign stage's rows: subjects, what they rest on, and what is known about each query."""
 
 from collections import defaultdict
 from enum import StrEnum
 from typing import NamedTuple, TypeVar
 
 import msgspec
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from dejavox.stages import hashing
-from dejavox.stages.campaign.audio_uses import AudioUses
+from dejavox.stages.campaign.attempts import AudioUses
 from dejavox.stages.campaign.campaigns import Campaign
 from dejavox.stages.campaign.notices import (
     FailuresNotice,
@@ -17,38 +18,34 @@ from dejavox.stages.campaign.notices import (
     PromptNotice,
     UncheckedNotice,
 )
-from dejavox.stages.campaign.review import Example
 from dejavox.stages.campaign.subject import Subject
 from dejavox.stages.campaign.tally import Tally
-from dejavox.stages.campaign.timers import Timers
+from dejavox.stages.decisions import merged
 from dejavox.stages.outputs import Output, Spared
+from dejavox.stages.rows import Rows
 from dejavox.state.store import GROUP_BYTES, Store
 from dejavox.state.table import Table
-from dejavox_schemas.internal import QueryInfo
+from dejavox.state.timers import Timers
+from dejavox_schemas.internal import Match, QueryInfo
 
-# The words that are hashed here, and the values of `Mark`, are part of the state format.
-SUBJECTS = hashing.digest("campaigns")
-_UIDS = hashing.digest("uids")
-_MEMBERS = hashing.digest("takes")
-_TARGETS = hashing.digest("targets")
-_AUDIO_USES = hashing.digest("audio uses")
-_OPEN = hashing.digest("open")
-_HELD = hashing.digest("held")
-_CHANGED = hashing.digest("changed")
-EXAMPLES = hashing.digest("examples")
-_MARKS = hashing.digest("marks")
-_BLIND_SPOTS = hashing.digest("blind spots")
-_SEARCHES = hashing.digest("searches")
+# The names of rows, and the values of `Mark`, are part of the state format.
+_SUBJECTS, _UIDS, _TARGETS = map(hashing.digest, ("campaigns", "uids", "targets"))
+_OPEN, _HELD, _CHANGED = map(hashing.digest, ("open", "held", "changed"))
+# A subject that has merged is stored as the id of the other, which takes at most this many bytes.
+_MERGED_BYTES = 9
+# Each query at an account that is under attack reads this many campaigns at most.
+_CAMPAIGNS_AT_AN_ACCOUNT = 8
 
 _N = TypeVar("_N", bound=Notice)
-_T = TypeVar("_T")
 
 
 class Mark(StrEnum):
     """Something that has happened to a query, and must not be counted twice."""
 
     ONE_SHOT_FLAGGED = "unstable"
-    AT_A_WATCHED_ACCOUNT = "watched"
+    SUSPECT = "watched"
+    """Its account made it suspect, and that verdict has been published."""
+    IN_A_RUN = "run"
     SPARED = "spared"
 
 
@@ -59,12 +56,25 @@ class Membership(NamedTuple):
     """False if only other queries of that attempt have been added to it."""
 
 
+class KnownQuery(Struct, array_like=True, frozen=True):
+    """A query's latest decision, which may have overtaken the matches that carry the query."""
+
+    accepted: bool | None = None
+    score: float | None = None
+    prompts: dict[int, bool] = field(default_factory=dict)
+    """For each prompt that it holds, whether it is a copy of another query apart from that."""
+
+
+class Basis(Struct, array_like=True, frozen=True):
+    """A match that a subject rests on. Bases are linked, so that a subject's row stays small."""
+
+    match: Match
+    earlier: list[int]
+
+
 _subject_decoder = msgspec.msgpack.Decoder(
     Campaign | PromptNotice | UncheckedNotice | OneShotNotice | FailuresNotice
 )
-_members_decoder = msgspec.msgpack.Decoder(tuple[int, list[int]])
-# A subject that has merged is stored as the id of the other, which takes at most this many bytes.
-_MERGED_BYTES = 9
 
 
 def is_pinned(store: Store, key: bytes) -> bool:
@@ -74,14 +84,8 @@ def is_pinned(store: Store, key: bytes) -> bool:
     """
     group, slot = key[:GROUP_BYTES], key[GROUP_BYTES:]
     return group in (_OPEN, _HELD, _CHANGED) or (
-        group == SUBJECTS and bool(store.get(_OPEN + slot) or store.get(_HELD + slot))
+        group == _SUBJECTS and bool(store.get(_OPEN + slot) or store.get(_HELD + slot))
     )
-
-
-def save(table: Table, subject: Subject) -> None:
-    table.put(SUBJECTS, subject.id.to_bytes(8), msgspec.msgpack.encode(subject))
-    if subject.status.uid:
-        table.put(_UIDS, subject.status.uid.encode(), subject.id.to_bytes(8))
 
 
 class Ledger:
@@ -93,15 +97,26 @@ class Ledger:
         """When each held finding began to wait."""
         self.changed = Timers(table, _CHANGED)
         """When each open finding first changed, since progress on it was last reported."""
+        self._members = Rows[tuple[int, list[int]]](table, "takes", tuple[int, list[int]])
+        """By attempt or query: its campaign, and the queries that the row stands for."""
+        self._queries = Rows[KnownQuery](table, "late decisions", KnownQuery)
+        self._marks = Rows[int](table, "marks", int)
+        self._bases = Rows[Basis](table, "bases", Basis)
+        self._audio_uses = Rows[AudioUses](table, "audio uses", AudioUses)
+        self._at_account = Rows[list[int]](table, "campaigns at an account", list[int])
+        self._unchecked = Rows[list[int]](table, "blind spots", list[int])
+        """By tenant: the ids of its notices about unchecked queries."""
+
+    # Subjects.
 
     def subject(self, subject_id: int) -> Subject | None:
-        """Follows merges. None once it has closed or expired."""
+        """Read a subject, or the one that it merged into. None once it has closed or expired."""
         found = self._follow_merges(subject_id)
         subject: Subject | None = _subject_decoder.decode(found[1]) if found else None
         return subject
 
     def subject_of(self, uid: str) -> Subject | None:
-        """The subject whose finding has that uid now."""
+        """Return the subject whose finding has that uid now."""
         stored = self._table.get(_UIDS, uid.encode())
         subject = self.subject(int.from_bytes(stored)) if stored else None
         return subject if subject and subject.status.uid == uid else None
@@ -110,64 +125,105 @@ class Ledger:
         found = None if campaign_id is None else self.subject(campaign_id)
         return found if isinstance(found, Campaign) else None
 
-    def notice(self, kind: type[_N], about: str | int, *queries: QueryInfo) -> _N:
-        """The notice about that account or prompt, with the queries added. It is not saved yet."""
-        notice_id = kind.id_for(queries[0].tenant, about)
+    def notice(self, kind: type[_N], about: str | int, query: QueryInfo) -> _N:
+        """Return the notice about an account or a prompt, or a new one that begins at `query`."""
+        notice_id = kind.id_for(query.tenant, about)
         notice = self.subject(notice_id)
-        if not isinstance(notice, kind):
-            notice = kind(id=notice_id, tally=Tally.empty(queries[0]))
-        for query in queries:
-            notice.tally.add(query)
-        return notice
+        return notice if isinstance(notice, kind) else kind(id=notice_id, tally=Tally.empty(query))
 
     def save(self, subject: Subject) -> None:
-        save(self._table, subject)
+        self._table.put(_SUBJECTS, subject.id.to_bytes(8), msgspec.msgpack.encode(subject))
+        if subject.status.uid:
+            self._table.put(_UIDS, subject.status.uid.encode(), subject.id.to_bytes(8))
 
     def remove(self, subject: Subject, merged_into: Subject | None = None) -> None:
-        slot = subject.id.to_bytes(8)
-        self._put(SUBJECTS, slot, merged_into and merged_into.id)
-        self._table.put(EXAMPLES, slot, None)
+        """Delete a subject. Its bases are left to expire, since there may be any number."""
+        row = msgspec.msgpack.encode(merged_into.id) if merged_into else None
+        self._table.put(_SUBJECTS, subject.id.to_bytes(8), row)
         self.cancel_timers(subject)
 
     def cancel_timers(self, subject: Subject) -> None:
         for timers in (self.open, self.held, self.changed):
             timers.cancel(subject.id)
 
+    # The matches that a subject rests on. The caller saves the subject.
+
+    def add_basis(self, subject: Subject, match: Match, *, may_be_known: bool) -> None:
+        """Keep a match as the subject's newest basis, unless it is one of its bases already."""
+        basis_id = hashing.number(match.new.query_hash, match.old.query_hash, match.new_signature)
+        if not (may_be_known and self._bases.get(basis_id.to_bytes(8))):
+            self._bases.put(basis_id.to_bytes(8), Basis(match, subject.bases))
+            subject.bases = [basis_id]
+
+    def set_basis(self, subject: Subject, match: Match) -> None:
+        """Keep a match as the subject's only basis."""
+        self._bases.put(subject.id.to_bytes(8), Basis(match, []))
+        subject.bases = [subject.id]
+
+    def newest_basis(self, subject: Subject) -> Match | None:
+        """Read a subject's newest basis, with the latest decisions. None if it has expired."""
+        basis = self._bases.get(subject.bases[-1].to_bytes(8))
+        return self.with_decisions(basis.match) if basis else None
+
+    def drop_newest_basis(self, subject: Subject) -> None:
+        key = subject.bases.pop().to_bytes(8)
+        if basis := self._bases.get(key):
+            subject.bases += basis.earlier
+            self._bases.put(key, None)
+
+    # Which campaign each query is in.
+
     def membership(self, query: QueryInfo) -> Membership:
-        campaign_id, members = self._members(query.attempt_id)
+        campaign_id, members = self._members_of(query.attempt_id)
         if campaign_id is None or query.query_hash in members:
             return Membership(campaign_id, campaign_id is not None)
-        return Membership(campaign_id, self._members(query.query_hash)[0] is not None)
+        return Membership(campaign_id, self._members_of(query.query_hash)[0] is not None)
+
+    def campaign_of(self, query: QueryInfo) -> Campaign | None:
+        """Return the campaign that the query itself is a member of."""
+        campaign_id, is_member = self.membership(query)
+        return self.campaign(campaign_id) if is_member else None
 
     def common_campaign(self, a: QueryInfo, b: QueryInfo) -> int | None:
-        """The id of the campaign that both are members of, if there is one."""
+        """Return the id of the campaign that both are members of, if there is one."""
         membership = self.membership(b)
         is_common = membership.is_member and membership == self.membership(a)
         return membership.campaign_id if is_common else None
 
     def campaigns_of(self, *queries: QueryInfo, with_same_audio: bool) -> list[Campaign]:
-        """The campaigns of these queries' attempts and, if asked, of other uses of their audio."""
-        ids = [self._members(query.attempt_id)[0] for query in queries]
+        """Return the campaigns of these queries' attempts and, if asked, of their audio's uses."""
+        ids = [self._members_of(query.attempt_id)[0] for query in queries]
         if with_same_audio:
             ids += [uses.campaign_id for uses in map(self.audio_uses, queries) if uses]
         return [campaign for campaign in map(self.campaign, dict.fromkeys(ids)) if campaign]
 
     def add_member(self, campaign: Campaign, query: QueryInfo, *, new_attempt: bool) -> None:
-        """An attempt's row lists its first query. Each later one has a row of its own."""
+        """Record a member. An attempt's row lists its first query, and each later one has a row."""
         members = [query.query_hash]
         if not new_attempt:
-            self._put(_MEMBERS, query.query_hash.to_bytes(8), (campaign.id, members))
-            _, members = self._members(query.attempt_id)
-        self._put(_MEMBERS, query.attempt_id.to_bytes(8), (campaign.id, members))
+            self._members.put(query.query_hash.to_bytes(8), (campaign.id, members))
+            _, members = self._members_of(query.attempt_id)
+        self._members.put(query.attempt_id.to_bytes(8), (campaign.id, members))
         self.add_target(campaign, query)
+
+    def audio_uses(self, query: QueryInfo) -> AudioUses | None:
+        """Read the uses of a query's audio. None unless it was repeated in a live campaign."""
+        uses = self._audio_uses.get(hashing.digest(query.tenant, query.audio_hash))
+        found = uses and self._follow_merges(uses.campaign_id)
+        return replace(uses, campaign_id=found[0]) if uses and found else None
+
+    def save_audio_uses(self, query: QueryInfo, uses: AudioUses) -> None:
+        self._audio_uses.put(hashing.digest(query.tenant, query.audio_hash), uses)
+
+    # Accounts and tenants.
 
     def add_target(self, subject: Subject, query: QueryInfo) -> None:
         if query.speaker:
             target = subject.id, query.speaker
-            self._put(_TARGETS, hashing.digest(*target), target)
+            self._table.put(_TARGETS, hashing.digest(*target), msgspec.msgpack.encode(target))
 
     def targets(self) -> dict[int, set[str]]:
-        """The accounts of each subject's queries. This reads them all, so no stage calls it."""
+        """List the accounts of each subject's queries. It reads them all, so no stage calls it."""
         accounts = defaultdict(set)
         for row in self._table.rows(_TARGETS).values():
             subject_id, account = msgspec.msgpack.decode(row, type=tuple[int, str])
@@ -175,73 +231,79 @@ class Ledger:
                 accounts[found[0]].add(account)
         return accounts
 
-    def search_at(self, query: QueryInfo) -> Subject | None:
-        """The open finding about copies, or unchecked queries, that makes the account suspect."""
-        subject_id = self._get(_SEARCHES, hashing.digest(query.tenant, query.speaker), int)
-        subject = None if subject_id is None else self.subject(subject_id)
-        return subject if subject and subject.makes_its_account_suspect else None
+    def campaigns_at_account(self, query: QueryInfo) -> list[Campaign]:
+        """Return the campaigns that have had two copies at the query's account."""
+        ids = self._at_account.get(hashing.of_account(query)) or []
+        return [campaign for campaign in map(self.campaign, ids) if campaign]
 
-    def note_search(self, subject: Subject, query: QueryInfo) -> None:
-        """An open finding keeps its place, or an attacker could displace it with a fresh pair."""
-        slot = hashing.digest(query.tenant, query.speaker)
-        if self._get(_SEARCHES, slot, int) != subject.id:
-            subject = self.search_at(query) or subject
-        self._put(_SEARCHES, slot, subject.id)
+    def add_campaign_at_account(self, campaign: Campaign, query: QueryInfo) -> None:
+        """List a campaign at an account. A fresh pair of copies displaces no open finding."""
+        ids = self._at_account.get(key := hashing.of_account(query)) or []
+        if campaign.id not in ids:
+            others = {each.id: each for each in self.campaigns_at_account(query)}
+            others.pop(campaign.id, None)
+            ids = sorted(others, key=lambda n: (others[n].is_an_attack, n in self.open))
+            ids = [*ids[1 - _CAMPAIGNS_AT_AN_ACCOUNT :], campaign.id]
+        self._at_account.put(key, ids)
 
-    def blind_spots(self, tenant: str) -> list[int]:
-        """The ids of the tenant's notices about unchecked queries."""
-        return self._get(_BLIND_SPOTS, hashing.digest(tenant), list[int]) or []
+    def unchecked_notices(self, tenant: str) -> list[UncheckedNotice]:
+        found = map(self.subject, self._unchecked.get(hashing.digest(tenant)) or [])
+        return [*{each.id: each for each in found if isinstance(each, UncheckedNotice)}.values()]
 
-    def save_blind_spots(self, tenant: str, ids: list[int]) -> None:
-        self._put(_BLIND_SPOTS, hashing.digest(tenant), ids)
+    def save_unchecked_notices(self, tenant: str, notices: list[UncheckedNotice]) -> None:
+        self._unchecked.put(hashing.digest(tenant), [notice.id for notice in notices])
 
-    def audio_uses(self, query: QueryInfo) -> AudioUses | None:
-        """None if the query's audio has not been repeated in any campaign that still exists."""
-        uses = self._get(_AUDIO_USES, hashing.digest(query.tenant, query.audio_hash), AudioUses)
-        found = uses and self._follow_merges(uses.campaign_id)
-        return replace(uses, campaign_id=found[0]) if uses and found else None
+    # Single queries.
 
-    def save_audio_uses(self, query: QueryInfo, uses: AudioUses) -> None:
-        self._put(_AUDIO_USES, hashing.digest(query.tenant, query.audio_hash), uses)
+    def add_decision(self, query: QueryInfo) -> bool:
+        """Merge the query's decision into what is known, and return whether that changed."""
+        known = self._known(query)
+        if has_changed := (latest := merged(known, query)) is not known:
+            self._queries.put(query.query_hash.to_bytes(8), latest)
+        return has_changed
 
-    def example(self, subject: Subject) -> Example | None:
-        return self._get(EXAMPLES, subject.id.to_bytes(8), Example)
+    def with_decision(self, query: QueryInfo) -> QueryInfo:
+        return merged(query, self._known(query))
 
-    def save_example(self, subject: Subject, example: Example) -> None:
-        self._put(EXAMPLES, subject.id.to_bytes(8), example)
+    def with_decisions(self, match: Match) -> Match:
+        return replace(match, new=self.with_decision(match.new), old=self.with_decision(match.old))
+
+    def prompts_heard(self, query: QueryInfo) -> dict[int, bool]:
+        return self._known(query).prompts
+
+    def add_prompt_heard(self, query: QueryInfo, prompt_id: int, *, is_copy: bool) -> None:
+        """Note that a query holds a prompt, so that its later decisions count towards that."""
+        known = self._known(query)
+        prompts = known.prompts | {prompt_id: is_copy or known.prompts.get(prompt_id, False)}
+        if prompts != known.prompts:
+            self._queries.put(query.query_hash.to_bytes(8), replace(known, prompts=prompts))
 
     def has_mark(self, mark: Mark, query: QueryInfo) -> bool:
-        return self._table.get(_MARKS, hashing.digest(mark, query.query_hash)) is not None
+        return self._marks.get(hashing.digest(mark, query.query_hash)) is not None
 
-    def add_mark(self, mark: Mark, query: QueryInfo) -> None:
-        self._table.put(_MARKS, hashing.digest(mark, query.query_hash), b"1")
+    def add_mark(self, mark: Mark, query: QueryInfo) -> bool:
+        """Mark a query, and return whether it lacked that mark."""
+        if is_new := not self.has_mark(mark, query):
+            self._marks.put(hashing.digest(mark, query.query_hash), 1)
+        return is_new
 
     def spare(self, query: QueryInfo, entry: str) -> list[Output]:
         """Count, once, that an entry of the allow-list kept a query out of a finding."""
-        if self.has_mark(Mark.SPARED, query):
-            return []
-        self.add_mark(Mark.SPARED, query)
-        return [Spared(entry)]
+        return [Spared(entry)] if self.add_mark(Mark.SPARED, query) else []
+
+    def _known(self, query: QueryInfo) -> KnownQuery:
+        return self._queries.get(query.query_hash.to_bytes(8)) or KnownQuery()
 
     def _follow_merges(self, subject_id: int) -> tuple[int, bytes] | None:
-        """The id and the row of the subject that this one is now part of."""
-        while stored := self._table.get(SUBJECTS, subject_id.to_bytes(8)):
+        """Return the id and the row of the subject that this one is now part of."""
+        while stored := self._table.get(_SUBJECTS, subject_id.to_bytes(8)):
             if len(stored) > _MERGED_BYTES:
                 return subject_id, stored
             subject_id = msgspec.msgpack.decode(stored, type=int)
         return None
 
-    def _members(self, key: int) -> tuple[int | None, list[int]]:
-        """The campaign that an attempt or a query is in now, and the queries that its row lists."""
-        if stored := self._table.get(_MEMBERS, key.to_bytes(8)):
-            campaign_id, members = _members_decoder.decode(stored)
-            if found := self._follow_merges(campaign_id):
-                return found[0], members
+    def _members_of(self, key: int) -> tuple[int | None, list[int]]:
+        """Return the campaign that an attempt or a query is in, and the queries its row lists."""
+        if (row := self._members.get(key.to_bytes(8))) and (found := self._follow_merges(row[0])):
+            return found[0], row[1]
         return None, []
-
-    def _get(self, group: bytes, slot: bytes, kind: type[_T]) -> _T | None:
-        stored = self._table.get(group, slot)
-        return msgspec.msgpack.decode(stored, type=kind) if stored else None
-
-    def _put(self, group: bytes, slot: bytes, value: object) -> None:
-        self._table.put(group, slot, None if value is None else msgspec.msgpack.encode(value))

@@ -1,135 +1,103 @@
-"""Reviews each match, and gives a late decision the same weight there that an inline one has."""
-
-from msgspec.structs import replace
+"""Puts the two queries of a match in one campaign, unless they share only a background sound."""
 
 from dejavox.rules import Rules
-from dejavox.stages.campaign import decisions, joining, prompts, review
-from dejavox.stages.campaign.allowed import Allowed
+from dejavox.stages import hashing
+from dejavox.stages.campaign.attempts import AudioUses
 from dejavox.stages.campaign.campaigns import Campaign
-from dejavox.stages.campaign.explanations import Explanations
+from dejavox.stages.campaign.classify import Sharing, classify
 from dejavox.stages.campaign.findings import Findings
-from dejavox.stages.campaign.ledger import Ledger
-from dejavox.stages.campaign.notices import PromptNotice
-from dejavox.stages.campaign.prompts import Prompt
-from dejavox.stages.campaign.sharing import Sharing
+from dejavox.stages.campaign.ledger import Ledger, Mark
+from dejavox.stages.campaign.prompts import Prompts
+from dejavox.stages.campaign.sounds import Allowed
+from dejavox.stages.campaign.tally import Tally
 from dejavox.stages.outputs import Output
-from dejavox.state.table import Table
 from dejavox_schemas.internal import Link, Match, QueryInfo
-
-_ONLY_BACKGROUND = "it is closed because the verifier accepted these callers, who share a prompt"
 
 
 class Matches:
-    def __init__(
-        self,
-        table: Table,
-        ledger: Ledger,
-        findings: Findings,
-        explanations: Explanations,
-        rules: Rules,
-    ) -> None:
-        self._table, self._ledger, self._rules = table, ledger, rules
-        self._findings, self._explanations = findings, explanations
+    def __init__(self, ledger: Ledger, findings: Findings, prompts: Prompts, rules: Rules) -> None:
+        self._ledger, self._findings, self._prompts = ledger, findings, prompts
+        self._thresholds = rules.thresholds
 
     def add(self, match: Match, allowed: Allowed, time_ms: int) -> list[Output]:
-        if match.link is Link.SIMILAR and self._adds_nothing(match):
+        """Classify a match, and join its queries if it is evidence of copying."""
+        if match.link is Link.SIMILAR and (campaign := self._open_campaign_of_both(match)):
+            # The finding cannot change, but it must not close while this match is unexplained.
+            self._ledger.add_basis(campaign, match, may_be_known=True)
+            self._ledger.save(campaign)
             return []
-        match = self._with_decisions(match)
         if not match.new_signature:
-            return self._join(match, time_ms)
-
-        known = prompts.read(self._table, match.new.tenant)
-        found = review.review(match, known, allowed.audio, self._rules)
-        are_copies = found.sharing in (Sharing.RECORDING, Sharing.COPY)
-        queries = (match.old, match.new)
-        heard = [
-            p.heard_in(queries, time_ms, self._rules, copies=are_copies) for p in found.prompts
-        ]
-        outputs = self._note_prompts(match, heard, known, time_ms)
-        if heard and self._rules.awaits_results:
-            for query in (query for query in queries if query.accepted is None):
-                decisions.add_hearings(self._table, query, {p.id: are_copies for p in heard})
+            return self._join(match, Sharing.COPY, time_ms)
+        sounds = allowed.sounds + self._prompts.of(match.new.tenant)
+        found = classify(match, sounds, self._thresholds)
+        outputs = self._prompts.add_match(match, found, time_ms)
         if found.sharing is not Sharing.BACKGROUND:
-            return outputs + self._join(match, time_ms, found.sharing)
+            return outputs + self._join(match, found.sharing, time_ms)
         if found.allowed:
-            outputs += self._ledger.spare(match.new, found.allowed.name)
-        return outputs + self._join_probes(match.new, heard, time_ms)
+            return outputs + self._ledger.spare(match.new, found.allowed.entry)
+        return outputs + (
+            self.join_probes(match.new, time_ms) if match.new.accepted is not None else []
+        )
 
-    def decide(self, query: QueryInfo, allowed: Allowed, time_ms: int) -> list[Output]:
-        """The decision is kept too, because a match with that query may still be on its way."""
+    def join_probes(self, query: QueryInfo, time_ms: int) -> list[Output]:
+        """Join a query to any run of rejected ones with which it shares a supposed prompt."""
         outputs: list[Output] = []
-        if hearings := decisions.save(self._table, query):
-            known = prompts.read(self._table, query.tenant)
-            heard = [
-                prompt.heard_in([query], time_ms, self._rules, copies=hearings[prompt.id])
-                for prompt in known
-                if prompt.id in hearings
-            ]
-            prompts.remember(self._table, query.tenant, heard, known)
-            outputs += self._join_probes(query, [p for p in heard if not hearings[p.id]], time_ms)
-        campaign_id, is_member = self._ledger.membership(query)
-        if not (is_member and (campaign := self._ledger.campaign(campaign_id))):
-            return outputs
-        if match := self._match_that_was_background(campaign, query, allowed):
-            outputs += self._findings.close(campaign, time_ms, _ONLY_BACKGROUND)
-            return outputs + self.add(match, allowed, time_ms)
-        joining.decide(campaign, query, self._ledger)
-        return outputs + self._findings.update(campaign, time_ms)
+        for probe in self._prompts.probes_like(query, time_ms):
+            if self._ledger.common_campaign(query, probe) is None:
+                outputs += self._join(Match(Link.SIMILAR, query, probe), Sharing.COPY, time_ms)
+        return outputs
 
-    def _match_that_was_background(
-        self, campaign: Campaign, query: QueryInfo, allowed: Allowed
-    ) -> Match | None:
-        """The campaign's latest match, if its decisions now show that it should not count."""
-        if not query.accepted or campaign.has_hard_evidence:
-            return None
-        example = self._ledger.example(campaign)
-        match = example and example.undecided and self._with_decisions(example.undecided)
-        if not (match and match.new.accepted and match.old.accepted):
-            return None
-        known = prompts.read(self._table, query.tenant)
-        found = review.review(match, known, allowed.audio, self._rules)
-        return match if found.sharing is Sharing.BACKGROUND else None
+    def _open_campaign_of_both(self, match: Match) -> Campaign | None:
+        """Return the campaign that both queries are in already, if its finding is open.
 
-    def _with_decisions(self, match: Match) -> Match:
-        if not self._rules.awaits_results:
-            return match
-        new, old = (decisions.decided(self._table, query) for query in (match.new, match.old))
-        return replace(match, new=new, old=old)
-
-    def _adds_nothing(self, match: Match) -> bool:
-        """Whether another of the query's keys has found the same.
-
-        Until there is a finding, this key's stretch of the query may still show a replay.
+        Until it is open, this match's stretch of the queries may still show a replay.
         """
         campaign_id = self._ledger.common_campaign(match.old, match.new)
-        return campaign_id is not None and campaign_id in self._ledger.open
+        is_open = campaign_id is not None and campaign_id in self._ledger.open
+        return self._ledger.campaign(campaign_id) if is_open else None
 
-    def _join(self, match: Match, time_ms: int, sharing: Sharing = Sharing.COPY) -> list[Output]:
-        return joining.join(match, sharing, self._ledger, self._findings, time_ms)
+    def _join(self, match: Match, sharing: Sharing, time_ms: int) -> list[Output]:
+        ledger, queries = self._ledger, (match.old, match.new)
+        repeats_audio = match.link in (Link.RETRY, Link.REPLAY)
+        found = ledger.campaigns_of(*queries, with_same_audio=repeats_audio)
+        new_id = hashing.number(match.old.query_hash, match.new.query_hash)
+        campaigns = found or [Campaign(id=new_id, tally=Tally.empty(match.old))]
+        campaign, outputs = self._findings.merge(campaigns, time_ms)
+        if not found:
+            ledger.save(campaign)
 
-    def _join_probes(self, query: QueryInfo, heard: list[Prompt], time_ms: int) -> list[Output]:
-        outputs: list[Output] = []
-        for prompt in heard:
-            for probe in prompt.probes_like(query):
-                if self._ledger.common_campaign(query, probe) is None:
-                    outputs += self._join(Match(Link.SIMILAR, query, probe), time_ms)
-        return outputs
+        were_members = True
+        for query in queries:
+            attempts_campaign, is_member = ledger.membership(query)
+            if not is_member:
+                new_attempt, were_members = attempts_campaign is None, False
+                # Where audio is repeated, `_count_use` decides what is an attempt.
+                campaign.add(query, self._thresholds, new_attempt=new_attempt and not repeats_audio)
+                campaign.one_shot_flagged |= ledger.has_mark(Mark.ONE_SHOT_FLAGGED, query)
+                ledger.add_member(campaign, query, new_attempt=new_attempt)
+            if repeats_audio:
+                self._count_use(campaign, query, match)
+        if match.is_copy_at_one_account:
+            ledger.add_campaign_at_account(campaign, match.new)
+        campaign.paired |= match.link is Link.PAIRED
+        campaign.same_recording |= sharing is Sharing.RECORDING and not repeats_audio
+        # A retry is no evidence, and each of two pairs rests on a match of its own.
+        if match.link in (Link.SIMILAR, Link.REPLAY):
+            ledger.add_basis(campaign, match, may_be_known=were_members)
+        return outputs + self._findings.update(campaign, time_ms)
 
-    def _note_prompts(
-        self, match: Match, heard: list[Prompt], before: list[Prompt], time_ms: int
-    ) -> list[Output]:
-        """A prompt's queries are counted from its first match, and reported once it is known."""
-        outputs: list[Output] = []
-        if heard:
-            prompts.remember(self._table, match.new.tenant, heard, before)
-        for prompt in heard:
-            notice = self._ledger.notice(PromptNotice, prompt.id, match.old, match.new)
-            notice.description = prompt.description
-            if prompt.is_known:
-                if not notice.status.uid:
-                    self._explanations.prompt_learnt()
-                self._ledger.save_example(notice, review.Example(2 * [prompt.clip]))
-                outputs += self._findings.update(notice, time_ms)
-            else:
-                self._ledger.save(notice)
-        return outputs
+    def _count_use(self, campaign: Campaign, query: QueryInfo, match: Match) -> None:
+        """Add one use of a repeated audio, and count that audio's attempts again."""
+        uses = self._ledger.audio_uses(query) or AudioUses(campaign.id)
+        before = uses.attempts(self._thresholds)
+        uses.replay_matched |= match.link is Link.REPLAY
+        other = match.old if query is match.new else match.new
+        is_longer = len(query.block_hashes) > len(other.block_hashes)
+        extends_a_buffer = is_longer and query.audio_hash != other.audio_hash
+        too_late = uses.add(query, self._thresholds, extends_a_buffer=extends_a_buffer)
+        after = uses.attempts(self._thresholds)
+        # An earlier match with an altered copy may have counted the query under its attempt id.
+        before.ids.add(query.attempt_id)
+        after.ids.update(too_late)
+        campaign.recount(before, after)
+        self._ledger.save_audio_uses(query, uses)

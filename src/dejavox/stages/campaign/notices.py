@@ -1,11 +1,15 @@
 """Findings that are not made of copies. Each is about an account, a client or a sound."""
 
-from typing import ClassVar, Self
+from typing import ClassVar
 
-from dejavox import thresholds
+from msgspec import field
+
 from dejavox.rules import Rules
 from dejavox.stages import hashing
-from dejavox.stages.campaign.subject import Headline, Subject
+from dejavox.stages.campaign import distinct
+from dejavox.stages.campaign.subject import Headline, Order, Subject
+from dejavox.stages.campaign.tally import Tally
+from dejavox.thresholds import Thresholds
 from dejavox_schemas.finding import Kind, Member, Severity
 from dejavox_schemas.internal import QueryInfo
 from dejavox_schemas.public import Outcome
@@ -28,35 +32,79 @@ class PromptNotice(Notice, kw_only=True, tag=1):
     kind: ClassVar[Kind] = Kind.BACKGROUND
     description: str = ""
 
-    def reason(self, kind: Kind) -> str:
+    def reason(self, kind: Kind, thresholds: Thresholds) -> str:
         queries = f"{self.tally.count} queries{self.tally.at_accounts}"
         return f"{queries} share {self.description}; nobody is flagged for it."
 
 
 class RunNotice(Notice, kw_only=True):
-    """Most of the recent queries went wrong. An acceptance that follows may be a break-in."""
+    """A run of rejected or unchecked queries. An acceptance that follows it may be a break-in."""
 
-    was_let_in: bool = False
+    earliest: list[tuple[Order, int]] = field(default_factory=list)
+    """The order and the id of the first attempts, up to as many as make a run."""
+    first_rejected: Order | None = None
+    acceptances: list[QueryInfo] = field(default_factory=list)
+    """The account's accepted queries, in order, up to the break-in."""
 
-    def add(self, query: QueryInfo) -> None:
-        """Add a query of the run, or the acceptance that ends it."""
+    def add(self, query: QueryInfo, thresholds: Thresholds) -> None:
+        """Add a member of the run, or bring its decision up to date."""
         self.tally.add(query)
-        self.was_let_in |= bool(query.accepted)
+        by_attempt = {attempt: order for order, attempt in self.earliest}
+        by_attempt[query.attempt_id] = min(
+            by_attempt.get(query.attempt_id, query.order), query.order
+        )
+        self.earliest = sorted((o, a) for a, o in by_attempt.items())[: thresholds.run_queries]
+        if query.accepted is False and self.is_about_one_account:
+            self.first_rejected = min(self.first_rejected or query.order, query.order)
 
-    def merge(self, other: Self) -> None:
-        super().merge(other)
-        self.was_let_in |= other.was_let_in
+    def add_acceptance(self, query: QueryInfo, thresholds: Thresholds) -> None:
+        """Keep an acceptance that is the break-in, or may be once earlier members have arrived."""
+        self.tally.decide(query)
+        others = (each for each in self.acceptances if each.query_hash != query.query_hash)
+        self.acceptances = sorted([*others, query.brief], key=lambda each: each.order)
+        if break_in := self.break_in(thresholds):
+            del self.acceptances[self.acceptances.index(break_in) + 1 :]
+        del self.acceptances[: -thresholds.run_queries]
 
-    def is_breakthrough(self, query: QueryInfo) -> bool:
-        return bool(query.accepted and not self.was_let_in and query.time_ms >= self.tally.first_ms)
+    def break_in(self, thresholds: Thresholds) -> QueryInfo | None:
+        """Return the first acceptance after the run was complete and had a rejection."""
+        if not (self.acceptances and self.first_rejected and self._is_complete(thresholds)):
+            return None
+        since = max(self.earliest[-1][0], self.first_rejected)
+        return next((each for each in self.acceptances if each.order >= since), None)
+
+    def reported(self, thresholds: Thresholds) -> Tally:
+        break_in = self.break_in(thresholds)
+        return self.tally.including(break_in) if break_in else self.tally
+
+    def headline(self, rules: Rules) -> Headline | None:
+        if not self._is_complete(rules.thresholds):
+            return None
+        severity = Severity.CRITICAL if self.break_in(rules.thresholds) else self._severity
+        return Headline(self.kind, severity, 0)
 
     def outcome(self, headline: Headline) -> Outcome:
-        """Nothing in a query's own audio is against it, and it may be the customer's."""
+        """Return `suspect`, since nothing in a query's audio shows that it is an attack."""
         return "suspect"
 
     @property
-    def makes_its_account_suspect(self) -> bool:
-        return self.status.announced is not None
+    def is_about_one_account(self) -> bool:
+        return True
+
+    @property
+    def is_an_attack(self) -> bool:
+        return bool(self.status.announced and self.first_rejected)
+
+    @property
+    def _severity(self) -> Severity:
+        return Severity.MEDIUM
+
+    def _is_complete(self, thresholds: Thresholds) -> bool:
+        """Whether it is a run here, where retries count once and other findings' queries do not."""
+        return self.tally.count >= thresholds.run_queries
+
+    def _failures(self, thresholds: Thresholds) -> int:
+        return self.reported(thresholds).count - bool(self.break_in(thresholds))
 
 
 class UncheckedNotice(RunNotice, kw_only=True, tag=2):
@@ -65,13 +113,14 @@ class UncheckedNotice(RunNotice, kw_only=True, tag=2):
     kind: ClassVar[Kind] = Kind.UNSCORABLE
     is_tenant_wide: bool = False
 
-    def headline(self, rules: Rules) -> Headline:
-        return Headline(self.kind, Severity.CRITICAL if self.was_let_in else Severity.MEDIUM, 0)
+    @property
+    def is_about_one_account(self) -> bool:
+        return not self.is_tenant_wide
 
-    def reason(self, kind: Kind) -> str:
-        queries = f"{self.tally.count - self.was_let_in} queries{self.tally.at_accounts}"
+    def reason(self, kind: Kind, thresholds: Thresholds) -> str:
+        queries = f"{self._failures(thresholds)} queries{self.tally.at_accounts}"
         what = "could not be read or held too little speech to check"
-        what += ", and then the verifier accepted one" * self.was_let_in
+        what += ", and then the verifier accepted one" * bool(self.break_in(thresholds))
         if self.is_tenant_wide:
             return f"{queries} {what}; that is so common that a client may be broken."
         return f"{queries}, most of its recent ones, {what}."
@@ -83,26 +132,32 @@ class FailuresNotice(RunNotice, kw_only=True, tag=4):
     kind: ClassVar[Kind] = Kind.FAILED_ATTEMPTS
     has_climbed: bool = False
 
-    def add(self, query: QueryInfo) -> None:
-        super().add(query)
-        self.has_climbed |= self._is_a_run and _climbs(self.tally.members)
+    def add(self, query: QueryInfo, thresholds: Thresholds) -> None:
+        super().add(query, thresholds)
+        self.has_climbed |= self._is_complete(thresholds) and _climbs(
+            self.tally.members, thresholds
+        )
 
-    def headline(self, rules: Rules) -> Headline | None:
-        if not self._is_a_run:
-            return None
-        severity = Severity.HIGH if self.has_climbed else Severity.MEDIUM
-        return Headline(self.kind, Severity.CRITICAL if self.was_let_in else severity, 0)
+    def add_acceptance(self, query: QueryInfo, thresholds: Thresholds) -> None:
+        """Keep an acceptance. If it overturns a rejection within the run, stop counting that."""
+        if (query.order, query.attempt_id) in self.earliest[: thresholds.run_queries - 1]:
+            self.earliest.remove((query.order, query.attempt_id))
+            self.tally.attempts = distinct.difference(self.tally.attempts, [query.attempt_id])
+        super().add_acceptance(query, thresholds)
 
-    def reason(self, kind: Kind) -> str:
-        failed = f"{self.tally.count - self.was_let_in} attempts{self.tally.at_accounts}"
+    def reason(self, kind: Kind, thresholds: Thresholds) -> str:
+        failed = f"{self._failures(thresholds)} attempts{self.tally.at_accounts}"
         climb = ", with scores that climbed" if self.has_climbed else ""
-        then = ", and then accepted one" if self.was_let_in else ""
+        then = ", and then accepted one" if self.break_in(thresholds) else ""
         return f"The verifier rejected {failed}, most of its recent ones{climb}{then}."
 
     @property
-    def _is_a_run(self) -> bool:
-        """Retries count once here, and copies that another finding covers do not count."""
-        return self.tally.count >= thresholds.RUN_QUERIES
+    def why_withdrawn(self) -> str:
+        return "the verifier has since accepted some of these queries"
+
+    @property
+    def _severity(self) -> Severity:
+        return Severity.HIGH if self.has_climbed else Severity.MEDIUM
 
 
 class OneShotNotice(Notice, kw_only=True, tag=3):
@@ -115,16 +170,16 @@ class OneShotNotice(Notice, kw_only=True, tag=3):
     def headline(self, rules: Rules) -> Headline:
         return Headline(self.kind, Severity.MEDIUM if self.beyond_chance else Severity.LOW, 0)
 
-    def reason(self, kind: Kind) -> str:
+    def reason(self, kind: Kind, thresholds: Thresholds) -> str:
         count = self.tally.count
         queries = f"{count} {'query' if count == 1 else 'queries'}{self.tally.at_accounts}"
         odds = "more than" if self.beyond_chance else "no more than"
         return f"{queries} scored unstably under distortion, {odds} chance explains."
 
 
-def _climbs(members: list[Member]) -> bool:
+def _climbs(members: list[Member], thresholds: Thresholds) -> bool:
     """Whether the latest ten scores are higher than the earliest ten, by a rank test."""
     scores = [member.score for member in members if member.score is not None]
     early, late = scores[: len(members) // 2], scores[len(members) // 2 :]
     higher = sum(after > before for before in early for after in late)
-    return higher >= thresholds.CLIMB_SHARE * (len(members) // 2) ** 2
+    return higher >= thresholds.climb_share * (len(members) // 2) ** 2

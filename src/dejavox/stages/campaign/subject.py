@@ -9,8 +9,12 @@ from msgspec import Struct, field
 
 from dejavox.rules import Rules
 from dejavox.stages.campaign.tally import Tally
+from dejavox.thresholds import Thresholds
 from dejavox_schemas.finding import Kind, Member, Severity
 from dejavox_schemas.public import Outcome
+
+Order = tuple[int, int]
+"""A query's place in time, as `QueryInfo.order` gives it."""
 
 
 class Headline(NamedTuple):
@@ -53,29 +57,44 @@ class Subject(Struct, kw_only=True, array_like=True):
     unflagged: list[Member] = field(default_factory=list)
     """The members whose verdicts have not been published yet."""
     status: Status = field(default_factory=Status)
+    bases: list[int] = field(default_factory=list)
+    """The ids of the newest matches that it rests on. Each of those names the ones before it."""
 
-    def merge(self, other: Self) -> None:
+    def merge(self, other: Self, thresholds: Thresholds) -> None:
+        self.bases += other.bases
         self.tally.merge(other.tally)
         self.unflagged += other.unflagged
 
     def headline(self, rules: Rules) -> Headline | None:
-        """None while there is too little for a finding."""
+        """Return what its finding should say, or None while there is too little for one."""
         raise NotImplementedError
 
     def outcome(self, headline: Headline) -> Outcome:
-        """The verdict on the finding's queries."""
+        """Return the verdict on the finding's queries."""
         return "adversarial" if headline.severity >= Severity.HIGH else "suspect"
 
-    def reason(self, kind: Kind) -> str:
-        """One sentence. It holds none of a sender's text, so it is safe wherever it is shown."""
+    def reason(self, kind: Kind, thresholds: Thresholds) -> str:
+        """Describe the finding in one sentence, which holds none of a sender's text."""
         raise NotImplementedError
 
+    def reported(self, thresholds: Thresholds) -> Tally:
+        """Return the counts and the members that its alerts and verdicts give."""
+        return self.tally
+
     @property
-    def makes_its_account_suspect(self) -> bool:
+    def why_withdrawn(self) -> str:
+        return "a query that arrived late shows that these were retries"
+
+    @property
+    def is_critical(self) -> bool:
+        announced = self.status.announced
+        return announced is not None and announced.severity is Severity.CRITICAL
+
+    @property
+    def is_an_attack(self) -> bool:
         """Whether its open finding shows a search that an attacker could go on with in disguise."""
         return False
 
-    @property
-    def is_provisional(self) -> bool:
+    def is_provisional(self, thresholds: Thresholds) -> bool:
         """Whether one query that has yet to arrive could show that there is nothing to report."""
         return False

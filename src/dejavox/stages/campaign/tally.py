@@ -4,6 +4,7 @@ Adding the same queries in any order, or more than once, gives the same counts a
 """
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from dejavox.ingest.addresses import without_port
 from dejavox.stages import hashing
@@ -53,6 +54,12 @@ class Tally(Struct, array_like=True):
             self.accounts = distinct.union(self.accounts, accounts)
             self.sources = distinct.union(self.sources, sources)
 
+    def including(self, query: QueryInfo) -> "Tally":
+        """Return a copy that also has this query."""
+        copy = replace(self)
+        copy.add(query)
+        return replace(copy, newcomers=self.newcomers)
+
     def merge(self, other: "Tally") -> None:
         self._include(other.first_ms, other.last_ms, other.members)
         self.attempts = distinct.union(self.attempts, other.attempts)
@@ -84,7 +91,7 @@ class Tally(Struct, array_like=True):
 
     @property
     def at_accounts(self) -> str:
-        """For a reason's sentence: " at 3 accounts", or nothing if no query named one."""
+        """The words " at 3 accounts" for a reason, or nothing if no query named an account."""
         accounts = distinct.count(self.accounts)
         return f" at {accounts} account{'s' * (accounts != 1)}" if accounts else ""
 
@@ -101,7 +108,7 @@ class Tally(Struct, array_like=True):
 
 
 def _sorted(members: list[Member]) -> list[Member]:
-    """Each once, as it was given last."""
+    """Sort members by time. Of two entries for one member, the later one stays."""
     by_order = {_in_order(member): member for member in members}
     return [by_order[order] for order in sorted(by_order)]
 

@@ -8,5 +8,13 @@ queries themselves are brought together, which for honest callers is rare:
                 │                                                     │ Comparison
                 └─► Match                          Match ◄─ old query's home
 
+The home also keeps the account's window of recent queries and decisions. It sends the campaign
+stage a `Report` on each query that the window's rules single out. A late decision finds its query
+by the id:
+
+    Posting ─► home ─► IdPosting ─► id's row ◄─ Decision
+                ▲                      │
+                └────── Decision ──────┘
+
 Begin with `stage.py`, which calls the rest.
 """

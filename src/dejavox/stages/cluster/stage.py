@@ -6,25 +6,26 @@ from dejavox.features.clip import Clip
 from dejavox.features.signature import FRAME_BYTES
 from dejavox.matching import local_dtw, paper, pitch_shift, shared_audio, timing, waveform
 from dejavox.rules import Rules
-from dejavox.stages.cluster import homes, key_bucket, referrals, results
-from dejavox.stages.cluster.blind_spots import BlindSpots
-from dejavox.stages.cluster.failures import Failures
+from dejavox.stages.cluster import index
+from dejavox.stages.cluster.accounts import Accounts, entry_of
 from dejavox.stages.cluster.home_bucket import HomeBuckets
-from dejavox.stages.cluster.homes import Homes, StoredQuery
+from dejavox.stages.cluster.queries import Queries, StoredQuery, number_of
+from dejavox.stages.cluster.results import Results
+from dejavox.stages.decisions import Decided
 from dejavox.stages.outputs import Output, Redelivered
 from dejavox.state.table import Table
 from dejavox_schemas.internal import (
-    Answer,
-    Awaited,
+    Address,
     Comparison,
+    Decision,
+    IdPosting,
     KeyKind,
     KeyPosting,
+    Match,
     Message,
+    OneShotResult,
     Posting,
-    QueryInfo,
     Referral,
-    Result,
-    Watched,
 )
 
 
@@ -32,90 +33,90 @@ class ClusterStage:
     def __init__(
         self, table: Table, rules: Rules, partition: int = 0, *, is_partial: bool = False
     ) -> None:
-        """`is_partial` says that the table holds only the partition's latest history."""
+        """Work on one partition's table. `is_partial` says that it has only the latest history."""
         self._table, self._rules = table, rules
-        self._homes = Homes(table, partition)
-        self._blind_spots = BlindSpots(table, self._homes, rules)
-        self._failures = Failures(table, self._homes, rules)
+        self._queries, self._results = Queries(table, partition), Results(table)
+        self._accounts = Accounts(table, self._queries, rules)
         self._buckets = HomeBuckets(
-            table, self._homes, self._failures, rules, is_partial=is_partial
+            table, self._queries, self._accounts, rules, is_partial=is_partial
         )
 
     def process(self, message: Message, time_ms: int) -> list[Output]:
-        """Matching goes by the queries' own times, so this stage has no use for ticks."""
+        """Handle one message. Matching goes by the queries' own times, so ticks are ignored."""
         match message:
             case KeyPosting():
-                return key_bucket.add(message, self._table, self._rules)
+                return index.add(message, self._table, self._rules)
             case Posting():
                 return self._on_posting(message)
+            case IdPosting():
+                return self._results.add_query(message)
             case Referral():
-                return referrals.forward(message, self._homes, self._buckets)
+                return index.forward(message, self._queries, self._buckets)
             case Comparison():
-                return referrals.compare(message, self._homes, self._rules)
-            case Awaited():
-                return results.add_query(message, self._table)
-            case Result():
-                return results.add_result(message, self._table)
-            case Answer():
-                return self._on_result(message.address.number, message.result)
+                return self._watch_accounts(index.compare(message, self._queries, self._rules))
+            case Decision(address=Address(number=number)):
+                stored = self._queries.get(number)
+                if stored and message.tenant in (None, stored.query.tenant):
+                    return self._decide(number, stored, message, is_new=False)
+            case Decision():
+                return self._results.add_decision(message)
+            case OneShotResult():
+                return [*self._accounts.add_check(message)]
         return []
 
-    def _on_result(self, number: int, result: Result) -> list[Output]:
-        is_first = self._is_undecided(number)
-        outputs: list[Output] = [*self._homes.decide(number, result)]
-        stored = self._homes.decided(number) if is_first else None
-        if stored and stored.query.accepted is not None:
-            outputs += self._count_decision(stored.query, number, is_checked=bool(stored.views))
+    def _on_posting(self, posting: Posting) -> list[Output]:
+        """Store a query, compare it with its bucket, and file it under its keys and its id.
+
+        The keys are filed from here, so that no referral can arrive before its query has.
+        """
+        query, number = posting.query, number_of(posting.key, posting.query)
+        bucket = b"" if posting.kind is KeyKind.QUERY else posting.key
+        stored = self._queries.get(number)
+        is_new = stored is None
+        outputs: list[Output] = [] if is_new else [Redelivered()]
+        if stored is None:
+            self._queries.put(number, stored := StoredQuery(bucket, query, posting.views))
+        if posting.views and bucket:
+            outputs += self._watch_accounts(self._buckets.add(posting, number, is_new=is_new))
+        # Reports follow the matches, which tell the campaign stage whether the query is a copy.
+        outputs += self._decide(number, stored, query, is_new=is_new)
+        address = self._queries.address(number)
+        for anchored in posting.anchored_keys:
+            spot, signature = anchored.spot, posting.views[anchored.spot.view][0]
+            excerpt = signature[spot.start * FRAME_BYTES : spot.stop * FRAME_BYTES]
+            outputs.append(KeyPosting(anchored.key, address, query.time_ms, spot, excerpt))
+        if posting.id_key:
+            outputs.append(IdPosting(posting.id_key, address, query.tenant))
         return outputs
 
-    def _count_decision(self, query: QueryInfo, number: int, *, is_checked: bool) -> list[Watched]:
-        is_covered = not is_checked and self._blind_spots.is_blind(query)
-        return self._failures.count(query, number, is_covered=is_covered)
+    def _decide(
+        self, number: int, stored: StoredQuery, event: Decided, *, is_new: bool
+    ) -> list[Output]:
+        """Merge a decision into a query, whether it came inline, late, or with the query again."""
+        query, has_changed = self._queries.decide(number, stored.query, event)
+        if not (is_new or has_changed):
+            return []
+        entry = entry_of(number, query, is_checked=bool(stored.views))
+        must_report = has_changed and self._queries.state(number).is_reported
+        outputs: list[Output] = [*self._accounts.count_in_tenant(entry, query)] if is_new else []
+        return [*outputs, *self._accounts.update(entry, query, must_report=must_report)]
 
-    def _is_undecided(self, number: int) -> bool:
-        stored = self._homes.decided(number)
-        return stored is not None and stored.query.accepted is None
-
-    def _on_posting(self, posting: Posting) -> list[Output]:
-        """The keys are filed from here, so that no referral can arrive before its query has."""
-        query, number = posting.query, homes.number_of(posting.key, posting.query)
-        bucket = b"" if posting.kind is KeyKind.QUERY else posting.key
-        is_new = not self._homes.has(number)
-        outputs: list[Output] = [] if is_new else [Redelivered()]
-        if is_new:
-            self._homes.put(number, StoredQuery(bucket, query, posting.views))
-            if not posting.views:
-                outputs += self._blind_spots.count_unchecked(query, number)
-            else:
-                self._blind_spots.count_checked(query)
-        if posting.views and bucket:
-            outputs += self._buckets.add(posting, number, is_new=is_new)
-        # These follow the matches, which tell the campaign stage whether the query is a copy.
-        if is_new:
-            outputs += self._count_decision(query, number, is_checked=bool(posting.views))
-        elif query.accepted is not None and self._is_undecided(number):
-            # `dejavox serve` was asked first, and now the topic brings the verifier's decision.
-            outputs += self._on_result(number, Result(b"", query.accepted, query.score))
-        address = self._homes.address(number)
-        for anchored in posting.anchored_keys:
-            spot = anchored.spot
-            excerpt = posting.views[spot.view][0][
-                spot.start * FRAME_BYTES : spot.stop * FRAME_BYTES
-            ]
-            outputs.append(KeyPosting(anchored.key, address, query.time_ms, spot, excerpt))
-        if posting.result_key:
-            outputs.append(Awaited(posting.result_key, address))
+    def _watch_accounts(self, outputs: list[Output]) -> list[Output]:
+        """Watch an account at which copies have matched. Only `default` has its queries here."""
+        copies = [out for out in outputs if isinstance(out, Match) and out.is_copy_at_one_account]
+        if copies and self._rules.profile == "default":
+            self._accounts.watch(copies[0].new)
         return outputs
 
 
 def warm_up(rules: Rules) -> None:
     """Run the compiled loops once, so that no posting waits for the compiler."""
-    frames = b"\xff" * 640
+    frames, thresholds = b"\xff" * 640, rules.thresholds
     if rules.profile == "paper":
-        paper.is_similar(bytes(640), bytes(640), rules.paper_distance)
+        paper.is_similar(bytes(640), bytes(640), thresholds.paper_distance)
     else:
         clip = Clip(frames, b"\x80" * 64 + hashlib.shake_128().digest(1_024))
-        waveform.correlate(clip, [clip], local_dtw.peaks(frames, [frames]))
-        shared_audio.overlap(clip, clip)
-        pitch_shift.scores(frames, frames)
-        timing.keeps_time(frames, frames, local_dtw.align(frames, frames))
+        waveform.correlate(clip, [clip], local_dtw.peaks(frames, [frames]), thresholds)
+        shared_audio.overlap(clip, clip, thresholds)
+        pitch_shift.scores(frames, frames, thresholds)
+        timing.keeps_time(frames, frames, local_dtw.align(frames, frames), thresholds)

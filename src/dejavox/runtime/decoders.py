@@ -1,4 +1,4 @@
-"""Fingerprints a stream of records on every core, and gives them back in order."""
+"""The pool of child processes that fingerprint records, for `scan`, `tune` and `serve`."""
 
 import os
 import queue
@@ -30,7 +30,16 @@ _SIZING_WAIT_S = 0.25
 
 
 class DecoderPool:
-    def __init__(self, settings: Settings, secret: bytes, jobs: int | None = None) -> None:
+    """Gives each batch of records to an idle child. There are up to `jobs` children."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        secret: bytes,
+        jobs: int | None = None,
+        on_crash: Callable[[str], object] = lambda part: None,
+    ) -> None:
+        self._has_model, self._on_crash = bool(settings.model), on_crash
         self._new_child = partial(DecoderProcess, settings, secret, one_shot=bool(settings.model))
         self._jobs = jobs or min(usable_cores(), _MOST_CHILDREN)
         self._least_bytes = _POINTED_BYTES if settings.audio_prefixes else 0
@@ -42,12 +51,34 @@ class DecoderPool:
         if not settings.model:
             self._add_child()
 
+    def start(self, children: int) -> None:
+        """Start that many children now, and divide the cores among their models.
+
+        A model takes seconds to load, so a child that came late would hold up its first batch.
+        """
+        if self._has_model and self._jobs > 1:
+            from dejavox.oneshot.threads import child_threads
+
+            # The limit lasts until `close`, so that it also binds a child that replaces a dead one.
+            self._thread_limit.enter_context(child_threads(max(usable_cores() // self._jobs, 1)))
+        while len(self._children) < children:
+            self._add_child()
+
+    def wait_until_ready(self) -> None:
+        for child in self._children:
+            child.wait_until_ready()
+
+    def submit(self, batch: list[Record]) -> Future[list[Fingerprint]]:
+        """Fingerprint a batch of records in the next child that is idle."""
+        return self._threads.submit(self._fingerprint, batch)
+
     def __call__(
         self, records: Iterable[Record], on_idle: Callable[[], object] = lambda: None
     ) -> Iterator[Fingerprint]:
-        """A record that arrives alone, as from a pipe, is answered without waiting for more.
+        """Fingerprint a stream of records in order, adding children as the input grows.
 
-        While there is no input, `on_idle` is called a few times a second.
+        A record that arrives alone, as from a pipe, is answered without waiting for more. While
+        there is no input, `on_idle` is called a few times a second.
         """
         ahead = 1 if self._children else self._jobs * _BATCHES_PER_MODEL
         waiting = _ReadAhead(records, batches=ahead)
@@ -60,7 +91,7 @@ class DecoderPool:
                 read += sum(max(len(record.value), self._least_bytes) for record in batch)
                 if len(self._children) < min(self._jobs, 1 + read // _BYTES_PER_CHILD):
                     self._add_child()
-                running.append(self._threads.submit(self._fingerprint, batch))
+                running.append(self.submit(batch))
             if not running:
                 on_idle()
             elif not batch or len(running) > 2 * len(self._children):
@@ -80,28 +111,20 @@ class DecoderPool:
         self._idle.put(self._children[-1])
 
     def _start_with_model(self, waiting: "_ReadAhead") -> None:
-        """Starts as many children as the input in sight is worth, and divides the cores.
-
-        They start together because a model takes seconds to load, and a child that came late would
-        hold up its first batch, and all output behind it, for that long.
-        """
-        from dejavox.oneshot.threads import child_threads
-
+        """Start as many children as the input in sight is worth."""
         batches, ended = waiting.look_ahead(_SIZING_WAIT_S)
         children = max(batches // _BATCHES_PER_MODEL, 1)
         if ended:
             self._jobs = children
-        if self._jobs > 1:
-            # The limit lasts until `close`, so that it also binds a child that replaces a dead one.
-            self._thread_limit.enter_context(child_threads(max(usable_cores() // self._jobs, 1)))
-        for _ in range(children):
-            self._add_child()
+        self.start(children)
 
     def _fingerprint(self, batch: list[Record]) -> list[Fingerprint]:
         child = self._idle.get()
         try:
             return child(batch)
         finally:
+            while child.failures:
+                self._on_crash(child.failures.pop())
             self._idle.put(child)
 
 
@@ -118,7 +141,7 @@ class _ReadAhead:
         threading.Thread(target=self._read, args=(records,), daemon=True).start()
 
     def take(self, timeout_s: float) -> list[Record] | None:
-        """The oldest batch, which may be short or empty, or None at the end."""
+        """Return the oldest batch, which may be short or empty, or None at the end."""
         with self._changed:
             self._changed.wait_for(lambda: self._batches or self._ended, timeout_s)
             if not self._batches:
@@ -127,7 +150,7 @@ class _ReadAhead:
             return self._batches.popleft()
 
     def look_ahead(self, timeout_s: float) -> tuple[int, bool]:
-        """How many batches wait once reading has to pause, and whether they are the whole input."""
+        """Wait until reading pauses. Returns how many batches wait, and whether that is all."""
         with self._changed:
             self._changed.wait_for(lambda: self._ended or not self._has_room(), timeout_s)
             return len(self._batches), self._ended

@@ -1,4 +1,4 @@
-"""A time for each of some findings, from which those that are due can be taken without a scan."""
+"""A time for each of some ids, from which those that are due can be taken without a scan."""
 
 import heapq
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from dejavox.state.table import Table
 
 
 class Timers:
-    """The times are rows of one group. They are read once, and then also kept in memory."""
+    """A set of timers, stored as the rows of one group and also kept in memory."""
 
     def __init__(self, table: Table, group: bytes) -> None:
         self._table, self._group = table, group

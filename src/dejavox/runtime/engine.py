@@ -1,0 +1,209 @@
+"""The topology in one process, with no broker: each query goes all the way before the next.
+
+This is the one entry point of `scan`, `Detector`, an embedded `serve`, `tune` and the lab. The
+stages are slow to import, so they are loaded at their first use, and `scan` starts its decoders
+meanwhile.
+"""
+
+import secrets
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from dejavox.alerts import Formatter
+from dejavox.errors import DejavoxError
+from dejavox.ingest.files import now_ms
+from dejavox.rules import Rules
+from dejavox.runtime import topology
+from dejavox.runtime.opening import open_state
+from dejavox.runtime.topology import Clock, Stream
+from dejavox.runtime.unsent_alerts import UnsentAlerts
+from dejavox.settings import Settings
+from dejavox.stages.outputs import Joined, Output, Redelivered, Spared
+from dejavox.state.memory import MemoryStore
+from dejavox.state.table import Table
+from dejavox_schemas.finding import Finding
+from dejavox_schemas.internal import Dismiss, Fingerprint, Message, Tick
+from dejavox_schemas.public import Verdict
+
+if TYPE_CHECKING:
+    from dejavox.runtime.allowlist import AllowList
+    from dejavox.runtime.partition import Partition
+
+_TICK_MS = 1_000
+
+
+class Engine:
+    """Runs both stateful stages on one table. Use it from one thread at a time.
+
+    Each call is a transaction: if a stage raises, none of that call's writes is kept. Alerts wait
+    in `unsent` until they are delivered.
+    """
+
+    secret: bytes
+    formatter: Formatter
+    """Only an engine that `open` made has these two."""
+
+    def __init__(
+        self, rules: Rules, clock: Clock, table: Table | None = None, allow: str | None = None
+    ) -> None:
+        """Work on a table, or else in memory. `allow` is the path of the allow-list."""
+        self._rules, self._clock, self._allow = rules, clock, allow
+        self._table, self._is_durable = table or Table(MemoryStore(), rules.keep_ms), bool(table)
+        self._ticked_ms = 0
+        self._is_behind = True
+        self.unsent = UnsentAlerts(self._table)
+        self.spared: Counter[str] = Counter()
+        """How many queries each entry of the allow-list has spared."""
+        self.joined_results = 0
+        """How many late results have met their queries."""
+        if allow:
+            self.load()  # A wrong allow-list is refused at once.
+
+    @classmethod
+    @contextmanager
+    def open(
+        cls, settings: Settings, default_secret: str | None = None, clock: Clock = now_ms
+    ) -> Iterator[Self]:
+        """Open the settings' state folder, or a history in memory if they name none.
+
+        A history in memory takes the settings' secret, or `default_secret`, or a random one.
+        """
+        with ExitStack() as stack:
+            secret = (settings.secret or default_secret or secrets.token_urlsafe(32)).encode()
+            table = None
+            if settings.state:
+                table, secret = stack.enter_context(open_state(settings))
+            engine = cls(settings.rules, clock, table, settings.allow)
+            engine.secret, engine.formatter = secret, Formatter(settings, secret)
+            yield engine
+
+    def load(self) -> None:
+        """Load the stages and the allow-list now, so that no query waits for them."""
+        _ = self._partition
+
+    def check(self, fingerprint: Fingerprint) -> Verdict:
+        """Add a query, and return the verdict on it as known at this moment."""
+        is_redelivered = Redelivered() in self.add(fingerprint)
+        verdict = self.verdict_for(fingerprint) or topology.unflagged_verdict(fingerprint)
+        if is_redelivered and fingerprint.outcome == "scored":
+            reason = "this query was seen before"
+            return Verdict(verdict.id, "duplicate", verdict.campaign, reason, kind=verdict.kind)
+        return verdict
+
+    def add(self, fingerprint: Fingerprint) -> list[Output]:
+        """Add a query or a late result. Returns the outputs that no stage reads."""
+        self.tick()
+        outputs = topology.after_fingerprint(fingerprint)
+        return self._run(lambda: outputs + topology.after_one_shot(fingerprint.one_shot))
+
+    def verdict_for(self, fingerprint: Fingerprint) -> Verdict | None:
+        """Return the verdict on an earlier query as things stand, or None if it is not flagged."""
+        query = fingerprint.query
+        return self._partition.campaigns.verdict_for(query) if query else None
+
+    def findings(self) -> list[tuple[Finding, set[str]]]:
+        """List each open finding as it stands, with the accounts that it has met in the window."""
+        return self._partition.campaigns.findings.as_they_stand(self._clock())
+
+    def dismiss(self, request: Dismiss) -> bool:
+        """Close a finding for an analyst. Returns whether there was such an open finding."""
+        return bool(self._run(lambda: [request]))
+
+    def tick(self) -> None:
+        """Close findings and expire rows: once a second, or at every call while work is left."""
+        now_ms = self._clock()
+        if not self._is_behind and abs(now_ms - self._ticked_ms) < _TICK_MS:
+            return
+        self._allow_list.refresh()
+        ended = self._run(lambda: self._partition.process(Stream.MATCHES, [Tick()], now_ms))
+        self._ticked_ms, self._is_behind = now_ms, self.expire_slice() or Tick() in ended
+
+    def expire_slice(self) -> bool:
+        """Delete some expired rows, and say whether to call again. This makes no alert."""
+        from dejavox.runtime import expiry
+
+        return expiry.expire_slice(self._table.store, self._rules, self._clock()).has_more
+
+    def catch_up(self) -> None:
+        """Do all the work that is due, however long it takes."""
+        self.tick()
+        while self._is_behind:
+            self.tick()
+
+    def finish(self) -> None:
+        """End the run. With no state folder to go on from, every finding closes."""
+        self._is_behind = True
+        self.catch_up()
+        self._run(lambda: self._partition.campaigns.findings.open_held(self._clock()))
+        if not self._is_durable:
+            self.close_findings()
+
+    def close_findings(self, because: str = "") -> None:
+        self._run(lambda: self._partition.close_findings(because))
+
+    def deliver(self, publish: Callable[[Finding], object]) -> None:
+        """Give the unsent alerts to `publish`, in order. One that it raises on stays unsent."""
+        while alert := self.unsent.oldest():
+            publish(alert)
+            self.unsent.remove_oldest()
+
+    def print(self, alert: Finding) -> None:
+        """Write an alert to standard output, as the line that the alerts topic would carry."""
+        sys.stdout.buffer.write(self.formatter(alert) + b"\n")
+        sys.stdout.buffer.flush()
+
+    @cached_property
+    def _allow_list(self) -> "AllowList":
+        from dejavox.runtime.allowlist import AllowList
+
+        return AllowList(self._allow, self._rules.thresholds)
+
+    @cached_property
+    def _partition(self) -> "Partition":
+        """Both stages share one partition, so that all of a query's writes are committed as one."""
+        from dejavox.runtime.partition import Partition
+
+        return Partition(self._table, self._rules, self._clock, self._allow_list)
+
+    def _run(self, first_step: Callable[[], list[Output]]) -> list[Output]:
+        """Pass outputs through the stages as one transaction. Returns those that none reads."""
+        try:
+            ended = self._pass_on(first_step())
+            self._table.advance_to(self._clock())
+            for alert in ended:
+                if isinstance(alert, Finding):
+                    self.unsent.add(alert)
+            self._table.commit_all()
+        except BaseException:
+            # The stages keep timers and queues in memory, so they are made again from the table.
+            self._table.roll_back()
+            vars(self).pop("_partition", None)
+            self.unsent.reload()
+            raise
+        self.spared.update(event.entry for event in ended if isinstance(event, Spared))
+        self.joined_results += sum(event.results for event in ended if isinstance(event, Joined))
+        return ended
+
+    def _pass_on(self, outputs: list[Output]) -> list[Output]:
+        now_ms, ended = self._clock(), list[Output]()
+        while outputs:
+            messages: dict[Stream, list[Message]] = {}
+            for output in outputs:
+                if stream := topology.STREAM_OF.get(type(output)):
+                    messages.setdefault(stream, []).append(output)  # type: ignore[arg-type]
+                else:
+                    ended.append(output)
+            outputs = []
+            for stream, together in messages.items():
+                outputs += self._partition.process(stream, together, now_ms)
+        return ended
+
+
+def require_a_lasting_secret(settings: Settings) -> None:
+    """Refuse to make pseudonyms from a secret that is public, or that ends with the run."""
+    if settings.pseudonymise and not (settings.secret or settings.state):
+        raise DejavoxError("Pseudonyms need a secret: set DEJAVOX_SECRET, or use --state.")

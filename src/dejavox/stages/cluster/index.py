@@ -1,0 +1,126 @@
+"""The index of excerpts, by which a query finds copies that are stored at other homes.
+
+An excerpt is filed under each anchored key. Where two excerpts are alike, the new query is sent to
+the old one's home, and the two are compared in full.
+"""
+
+from dejavox.features.clip import Clip
+from dejavox.matching import local_dtw
+from dejavox.rules import Rules
+from dejavox.stages.cluster import buckets
+from dejavox.stages.cluster.buckets import HomeEntry, KeyEntry
+from dejavox.stages.cluster.compare import MATCH_FRAMES, Row, find_copies, find_repeats
+from dejavox.stages.cluster.home_bucket import HomeBuckets
+from dejavox.stages.cluster.queries import Queries, StoredQuery
+from dejavox.stages.outputs import Evicted, Output
+from dejavox.state.table import Table
+from dejavox.thresholds import Thresholds
+from dejavox_schemas.internal import Comparison, KeyPosting, QueryInfo, Referral, Spot
+
+
+def add(posting: KeyPosting, table: Table, rules: Rules) -> list[Output]:
+    """File an excerpt under its key, and refer the queries whose excerpts are like it.
+
+    A posting that comes again meets the same earlier entries, and gives the same referrals.
+    """
+    key, address, time_ms = posting.key, posting.address, posting.time_ms
+    entries = buckets.read(table, key, KeyEntry)
+    if not entries:
+        buckets.write(
+            table, key, KeyEntry(0, 0, 0, time_ms, address, posting.spot, posting.excerpt)
+        )
+        return []
+    stored = next((other for other in entries if other.address == address), None)
+    number = stored.number if stored else entries[0].number + 1
+    earlier = [
+        other
+        for other in entries
+        if other.number < number and abs(other.time_ms - time_ms) <= rules.window_ms
+    ]
+    thresholds = rules.thresholds
+    peaks = local_dtw.peaks(posting.excerpt, [other.excerpt for other in earlier])
+    alike = [
+        (peak.score, other)
+        for peak, other in zip(peaks, earlier, strict=True)
+        if peak.score >= thresholds.alike_score
+    ]
+    copies = [other for score, other in alike if score >= thresholds.close_score]
+    referred = _to_refer(copies, alike, thresholds)
+    outputs: list[Output] = [
+        Referral(address, posting.spot, other.address, other.spot, len(alike) - 1)
+        for other in referred
+    ]
+    if not stored:
+        cluster = min((other.cluster for other in referred), default=number)
+        entry = KeyEntry(0, number, cluster, time_ms, address, posting.spot, posting.excerpt)
+        redundant, overflow = buckets.redundant(copies, thresholds), []
+        stale_before_ms = time_ms - rules.window_ms
+        if not redundant:
+            overflow = buckets.overflow_of_key([entry, *entries], stale_before_ms, thresholds)
+        buckets.add(table, key, entry, entries, redundant + overflow)
+        outputs += [Evicted() for other in overflow if other.time_ms >= stale_before_ms]
+    return outputs
+
+
+def _to_refer(
+    copies: list[KeyEntry], alike: list[tuple[float, KeyEntry]], thresholds: Thresholds
+) -> list[KeyEntry]:
+    """Choose the newest plain copy in each cluster, and then the most alike of the rest.
+
+    All of a query's keys agree on which copy is the newest, so a flood costs one comparison each.
+    """
+    newest = {entry.cluster: entry for entry in reversed(copies)}
+    bar = min(thresholds.alike_score * (len(alike) + 1) / 2, thresholds.excerpt_score)
+    likely = [
+        entry
+        for score, entry in sorted(alike, key=lambda pair: -pair[0])
+        if score >= bar and entry.cluster not in newest
+    ]
+    return [*newest.values(), *likely][: thresholds.candidates]
+
+
+def forward(referral: Referral, queries: Queries, homes: HomeBuckets) -> list[Output]:
+    """Send a stretch of the new query, from its home, to the old query's home."""
+    new, old = queries.get(referral.new.number), referral.old
+    if not new:
+        return []
+    if new.bucket and old.partition == queries.partition and homes.holds(new.bucket, old.number):
+        return []
+    query, clip = queries.to_report(referral.new.number, new.query), _around(referral.new_spot, new)
+    return [Comparison(query, clip, old, referral.old_spot, referral.repeats)]
+
+
+def compare(comparison: Comparison, queries: Queries, rules: Rules) -> list[Output]:
+    """Compare the two queries of a referral, at the old one's home."""
+    new, old = comparison.new, queries.get(comparison.old.number)
+    if not old or old.query.query_hash == new.query_hash:
+        return []
+    row = _row(1, new, Clip(*comparison.features))
+    other = _row(0, old.query, _around(comparison.old_spot, old))
+    links = find_repeats(row, [other], rules.thresholds, is_one_sender=False).links
+    if not links:
+        repeats = _repeats(new, old.query, comparison.repeats, rules.thresholds)
+        links = find_copies(row, [other], rules.thresholds, repeats).links
+    return [
+        link.as_match(new, queries.to_report(comparison.old.number, old.query)) for link in links
+    ]
+
+
+def _around(spot: Spot, stored: StoredQuery) -> Clip:
+    return Clip(*stored.views[spot.view]).cut((spot.start + spot.stop) // 2, MATCH_FRAMES)
+
+
+def _row(number: int, query: QueryInfo, clip: Clip) -> Row:
+    return Row(HomeEntry(0, number, number, query.time_ms, 0, clip.frame_count), query, clip)
+
+
+def _repeats(new: QueryInfo, old: QueryInfo, under_the_key: int, thresholds: Thresholds) -> int:
+    """Estimate how many other times the same person may have said the same thing.
+
+    A key's bucket holds only the few that are most alike. For one account's queries this assumes
+    the worst, and leaves the rest to the account's bucket. Queries with no account may or may not
+    be one person's.
+    """
+    if new.speaker != old.speaker:
+        return under_the_key
+    return thresholds.speaker_bucket_rows // (1 if new.speaker else 2)

@@ -1,0 +1,74 @@
+"""The queries whose home is this partition, each under its address until it expires."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dejavox.stages import hashing
+from dejavox.stages.decisions import Decided, merged
+from dejavox.stages.rows import Column
+from dejavox.state.store import GROUP_BYTES
+from dejavox.state.table import Table
+from dejavox_schemas.internal import Address, Features, QueryInfo
+
+
+class StoredQuery(Struct, array_like=True, frozen=True):
+    """A query as it was first posted."""
+
+    bucket: bytes
+    """The key of its home bucket, or nothing if it is in none."""
+    query: QueryInfo
+    views: list[Features]
+
+
+class QueryState(Struct, array_like=True, frozen=True):
+    """What has changed since. It is a row of its own, so the fingerprint is written only once."""
+
+    accepted: bool | None = None
+    score: float | None = None
+    is_reported: bool = False
+    """The campaign stage has been sent the query, and so must be sent its later decisions."""
+
+
+def number_of(key: bytes, query: QueryInfo) -> int:
+    """Compute the number under which a query is stored at the home that has this key."""
+    return hashing.number(key, query.query_hash)
+
+
+class Queries:
+    def __init__(self, table: Table, partition: int) -> None:
+        self.partition = partition
+        self._stored = Column[StoredQuery](table, "", StoredQuery)
+        self._states = Column[QueryState](table, "state", QueryState)
+
+    def address(self, number: int) -> Address:
+        return Address(self.partition, number)
+
+    def get(self, number: int) -> StoredQuery | None:
+        """Read a query as it was first posted, or None once it has expired."""
+        return self._stored.get(_key(number))
+
+    def put(self, number: int, stored: StoredQuery) -> None:
+        self._stored.put(_key(number), stored)
+
+    def state(self, number: int) -> QueryState:
+        return self._states.get(_key(number)) or QueryState()
+
+    def decide(self, number: int, query: QueryInfo, event: Decided) -> tuple[QueryInfo, bool]:
+        """Merge a decision into a stored query. Returns the query, and whether that changed it."""
+        state = self.state(number)
+        before = merged(query, state)
+        after = merged(before, event)
+        if after is not before:
+            self._states.put(_key(number), merged(state, after))
+        return after, after is not before
+
+    def to_report(self, number: int, query: QueryInfo) -> QueryInfo:
+        """Return the query with its latest decision, and note that later ones must follow it."""
+        state = self.state(number)
+        if not state.is_reported:
+            self._states.put(_key(number), replace(state, is_reported=True))
+        return merged(query, state)
+
+
+def _key(number: int) -> bytes:
+    return number.to_bytes(GROUP_BYTES, "little")
