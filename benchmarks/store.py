@@ -15,9 +15,9 @@ from dejavox.lab.bench import LabFingerprinter
 from dejavox.rules import Rules
 from dejavox.runtime.engine import Engine
 from dejavox.runtime.topology import Partitioning
-from dejavox.stages import hashing
 from dejavox.stages.cluster.stage import ClusterStage
-from dejavox.stages.hashing import Keys
+from dejavox.state import hashing
+from dejavox.state.hashing import Keys
 from dejavox.state.memory import MemoryStore
 from dejavox.state.rocks import RocksStore
 from dejavox.state.seal import Seal

@@ -9,8 +9,8 @@ from contextlib import closing
 from dejavox.runtime.allowlist import AllowList
 from dejavox.runtime.decoder_process import DecoderProcess
 from dejavox.settings import Settings
-from dejavox.stages import hashing
 from dejavox.stages.cluster.stage import warm_up
+from dejavox.state import hashing
 from dejavox.state.deployment import History
 from dejavox_agents import campaign, cluster, dismissals, fingerprint, oneshot
 from dejavox_streams.deployment import facts, shared_settings

@@ -37,12 +37,12 @@ class StateTable(Generic[Stage]):
 
 
 BUCKETS: "StateTable[ClusterStage]" = StateTable("buckets", Stream.POSTINGS, lambda p: p.cluster)
-"""Stored queries, hash buckets and account windows. `cluster/tables.py` declares its rows."""
+"""Stored queries, hash buckets, account windows, and the ids that late results are joined by."""
 
 CAMPAIGNS: "StateTable[CampaignStage]" = StateTable(
     "campaigns", Stream.MATCHES, lambda p: p.campaigns
 )
-"""Campaigns, findings and learnt prompts. `campaign/ledger.py` declares its rows."""
+"""Campaigns and their findings, the matches that those rest on, and learnt prompts."""
 
 TABLES: tuple[StateTable[Any], ...] = (BUCKETS, CAMPAIGNS)
 

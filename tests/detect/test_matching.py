@@ -10,8 +10,8 @@ from dejavox.features.fbank import fbank
 from dejavox.matching import waveform
 from dejavox.matching.local_dtw import align, peaks
 from dejavox.matching.timing import keeps_time
-from dejavox.stages.campaign import distinct
-from dejavox.stages.hashing import number
+from dejavox.stages.campaign import tally
+from dejavox.state.hashing import number
 from dejavox.thresholds import DEFAULT
 from tests.support.speech import probes, voice
 
@@ -95,11 +95,11 @@ def test_the_timing_check_tells_a_change_of_speed_from_a_change_of_rhythm():
 @given(st.lists(st.integers(0, 600), max_size=900), st.integers(0, 900))
 def test_a_distinct_count_ignores_order_and_repeats(values, split):
     hashes = [number(value) for value in values]
-    whole = distinct.union([], hashes)
-    assert distinct.union(distinct.union([], hashes[split:]), [*hashes[:split], *hashes]) == whole
+    whole = tally.union([], hashes)
+    assert tally.union(tally.union([], hashes[split:]), [*hashes[:split], *hashes]) == whole
     if len(set(values)) <= 256:
-        assert distinct.count(whole) == len(set(values))
+        assert tally.count_of(whole) == len(set(values))
 
 
 def test_a_distinct_count_is_close_at_a_hundred_thousand():
-    assert abs(distinct.count(distinct.union([], map(number, range(100_000)))) / 100_000 - 1) < 0.15
+    assert abs(tally.count_of(tally.union([], map(number, range(100_000)))) / 100_000 - 1) < 0.15

@@ -6,8 +6,8 @@ from faust.types import TP
 
 from dejavox.audio.wav import to_wav
 from dejavox.runtime.topology import Stream
-from dejavox.stages import hashing
 from dejavox.stages.campaign import hindsight
+from dejavox.state import hashing
 from dejavox_schemas.internal import Link, Match, Tick
 from tests.driver.driver import Driver, fingerprint_of
 from tests.driver.outcome import CLOSE, CREATE, activities

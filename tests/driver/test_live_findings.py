@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from dejavox.runtime.topology import Stream
-from dejavox.stages import hashing
+from dejavox.state import hashing
 from dejavox_schemas.internal import Dismiss, Link, Match
 from tests.driver.driver import Driver, fingerprint_of
 from tests.driver.outcome import CLOSE, CREATE, activities

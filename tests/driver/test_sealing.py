@@ -5,7 +5,7 @@ from faust.types import TP
 
 from dejavox.runtime.changelog import Fenced
 from dejavox.runtime.topology import Place, Stream
-from dejavox.stages import hashing
+from dejavox.state import hashing
 from dejavox.state.seal import NotAuthentic
 from tests.driver.driver import QUERIES, STATEFUL, Driver, changelog_of, fingerprint_of
 from tests.driver.outcome import CREATE, activities

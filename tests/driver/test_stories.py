@@ -68,7 +68,7 @@ def probing(count=12, **fields):
 
 
 def callers_who_hear(sound, first_s):
-    calls = (after(sound, voice(300 + n, 3), n) for n in range(6))
+    calls = (after(sound, voice(100 + n, 3), n) for n in range(16))
     return [
         sent(x, f"c{n}", first_s + n, f"caller-{n}", accepted=True) for n, x in enumerate(calls)
     ]
@@ -116,7 +116,7 @@ def test_nor_does_making_a_prompt_of_the_probes_own_recording(seed, has_decoys):
 @functools.cache
 def new_speech(decisions, first_s=0):
     return [
-        sent(voice(200 + first_s + n, 0.8), f"q{first_s + n}", first_s + n, accepted=accepted)
+        sent(voice(1_000 + first_s + n, 0.8), f"q{first_s + n}", first_s + n, accepted=accepted)
         for n, accepted in enumerate(decisions)
     ]
 

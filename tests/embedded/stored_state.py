@@ -16,8 +16,11 @@ from dejavox.demo import CLIPS
 from dejavox_schemas.internal import FORMAT
 from tests.support.speech import query
 
-ARCHIVE = Path(__file__).with_name("state-format-1.zip")
 WRITTEN_MS = 1_750_000_000_000
+
+
+def archive_of(version):
+    return Path(__file__).with_name(f"state-format-{version}.zip")
 
 
 def queries():
@@ -35,9 +38,7 @@ if __name__ == "__main__":
         ):
             for each in queries()[:4]:
                 detector.check(each)
-        with zipfile.ZipFile(
-            ARCHIVE.with_stem(f"state-format-{FORMAT}"), "x", zipfile.ZIP_DEFLATED
-        ) as archive:
+        with zipfile.ZipFile(archive_of(FORMAT), "x", zipfile.ZIP_DEFLATED) as archive:
             for path in sorted(Path(folder).rglob("*")):
                 if path.is_file() and not path.name.lower().startswith(("log", "lock")):
                     archive.write(path, path.relative_to(folder))

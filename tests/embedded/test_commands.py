@@ -8,7 +8,7 @@ import pytest
 
 from dejavox import Detector
 from dejavox.audio.wav import to_wav
-from dejavox.stages.hashing import Keys
+from dejavox.state.hashing import Keys
 from dejavox_schemas.internal import KeyKind
 from tests.support import ROOT, wait_for
 from tests.support.alerts import latest, members

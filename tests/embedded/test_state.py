@@ -70,14 +70,15 @@ def test_a_purge_takes_the_bytes_off_the_disk(tmp_path):
         assert on_disk() is present
 
 
-def test_state_of_format_1_opens_and_its_campaign_goes_on(tmp_path, monkeypatch):
-    shutil.unpack_archive(stored_state.ARCHIVE, tmp_path, "zip")
+@pytest.mark.parametrize("version", [1, 2])
+def test_earlier_state_opens_and_its_campaign_goes_on(version, tmp_path, monkeypatch):
+    shutil.unpack_archive(stored_state.archive_of(version), tmp_path, "zip")
     monkeypatch.setattr("dejavox.runtime.detector.now_ms", lambda: stored_state.WRITTEN_MS + 60_000)
     alerts = []
     with Detector(state=tmp_path, on_alert=alerts.append) as detector:
         verdicts = [detector.check(query) for query in stored_state.queries()[3:]]
     assert [v.verdict for v in verdicts] == ["duplicate", *6 * ["suspect"], "adversarial"]
-    (alert,) = map(orjson.loads, alerts)
+    (alert,) = (each for each in map(orjson.loads, alerts) if each["is_alert"])
     assert (alert["activity_name"], alert["count"]) == ("Update", 11)
     assert orjson.loads((tmp_path / "deployment.json").read_bytes())["format"] == 3
 
@@ -88,12 +89,17 @@ def test_state_from_a_later_release_is_refused(tmp_path):
         Detector(state=tmp_path)
 
 
-def test_state_of_format_1_follows_a_shorter_window_and_its_finding_closes(tmp_path, monkeypatch):
-    shutil.unpack_archive(stored_state.ARCHIVE, tmp_path, "zip")
+@pytest.mark.parametrize("version", [1, 2])
+def test_earlier_state_follows_a_shorter_window_and_its_finding_closes(
+    version, tmp_path, monkeypatch
+):
+    shutil.unpack_archive(stored_state.archive_of(version), tmp_path, "zip")
     alerts = []
     for later_s in (60, 7_200, 9_000):
         now_ms = stored_state.WRITTEN_MS + later_s * 1000
         monkeypatch.setattr("dejavox.runtime.detector.now_ms", lambda now_ms=now_ms: now_ms)
         Detector(state=tmp_path, window="1h", on_alert=alerts.append).close()
-    assert [(a["activity_name"], a["count"]) for a in map(orjson.loads, alerts)] == [("Close", 4)]
+    progress = [("Update", 4)] * (version == 2)  # That release had yet to report the fourth.
+    told = [(a["activity_name"], a["count"]) for a in map(orjson.loads, alerts)]
+    assert told == [*progress, ("Close", 4)]
     assert not any(b"victim-" in path.read_bytes() for path in (tmp_path / "rows").iterdir())

@@ -130,7 +130,7 @@ def test_an_analysts_reason_is_text_on_the_page(tmp_path):
 
 def test_each_kind_of_finding_has_its_own_next_step():
     kinds = set(Kind) - {Kind.HEARTBEAT, Kind.TEST}
-    steps = [next_steps(read_alert(line(finding(kind=k))), any_accepted=False) for k in kinds]
+    steps = [next_steps(read_alert(line(finding(kind=k))), any_let_in=False) for k in kinds]
     assert len({first for first, _ in steps}) == len(kinds)
     assert all("dejavox dismiss 7c9e6679" in last for _, last in steps)
 
@@ -147,3 +147,23 @@ def test_the_alignment_finds_a_copy_behind_a_long_prefix():
     assert comparison.path.shape[1] > 50
     assert np.mean(comparison.path[1] - comparison.path[0] == delay) > 0.8
     assert np.median(np.abs(comparison.difference)) < 1
+
+
+@pytest.mark.parametrize("accepted", [False, None, True])
+def test_a_replays_page_names_the_original_and_says_what_became_of_the_replay(tmp_path, accepted):
+    uses = [
+        record(voice(0), "own", time=T0, speaker="v", call="first", accepted=True),
+        record(voice(0), "retry", time=T0 + 2, speaker="v", call="first", accepted=True),
+        record(voice(0), "stolen", time=T0 + 9_000, speaker="v", call="next", accepted=accepted),
+    ]
+    (tmp_path / "queries.jsonl").write_bytes(b"\n".join(uses))
+    alerts = dejavox("scan", "queries.jsonl", cwd=tmp_path).stdout
+    (tmp_path / "alerts.jsonl").write_text(alerts)
+    page = explain(tmp_path, orjson.loads(alerts.splitlines()[0])["finding_info"]["uid"])
+    outcome = {False: "rejected", None: "not known", True: "accepted"}[accepted]
+    assert re.findall(r"<td>([a-z ]*original|replay)</td><td>([a-z ]+)</td>", page) == [
+        ("original", "accepted"),
+        ("retry of the original", "accepted"),
+        ("replay", outcome),
+    ]
+    assert ("taken over" in page) is ("Critical." in page) is bool(accepted)

@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jsonschema
+import numpy as np
 import orjson
 import psutil
 import pytest
 
 from dejavox import limits
+from dejavox.audio import effects
 from dejavox.audio.wav import to_wav
 from dejavox_schemas import openapi
 from tests.serve.server import Server
@@ -94,6 +96,7 @@ def test_a_java_client_whose_queries_have_no_ids(server, tmp_path):
     )
     answers = [orjson.loads(line) for line in done.stdout.splitlines()]
     assert [a["verdict"] for a in answers] == ["clear", "clear", "suspect"]
+    assert [a["action"] for a in answers] == ["proceed", "proceed", "step_up"]
     assert len({a["id"] for a in answers}) == 3
 
 
@@ -198,3 +201,27 @@ def test_sigterm_closes_every_finding(server):
     assert findings(server, "fay")
     assert {alert["activity_name"] for alert in latest(server.alerts)} == {"Close"}
     assert len({alert["metadata"]["uid"] for alert in server.alerts}) == len(server.alerts)
+
+
+@pytest.mark.parametrize("decides_by", ["the query again", "a result"])
+def test_a_decision_may_follow_the_answer_with_no_results_in_the_settings(tmp_path, decides_by):
+    rng = np.random.default_rng(0)
+    calls = [np.concatenate([voice(7, 1.5), voice(100 + n, 3)]) for n in range(5)]
+    with Server(tmp_path) as server:
+        server.ready()
+        for n, x in enumerate(effects.noise(call, 40, rng) for call in calls):
+            fields = {"speaker": "customer", "call": f"c{n}"}
+            answer = server.check(record(x, f"q{n}", **fields))
+            assert (answer["action"], answer["kind"]) == ("proceed", None)
+            if decides_by == "a result":
+                reply = server.post(orjson.dumps({"id": f"q{n}", "accepted": True}))
+                assert (reply.status, reply.json["kind"]) == (202, "result")
+            else:
+                server.check(record(x, f"q{n}", accepted=True, **fields))
+        # With any other field, it is a query whose audio is missing.
+        answer = server.check(orjson.dumps({"id": "q9", "accepted": True, "speaker": "customer"}))
+        assert (answer["action"], answer["kind"]) == ("step_up", "unreadable")
+        refused = server.request("GET", "/v1/check").json
+        assert (refused["action"], refused["kind"]) == ("step_up", "refused")
+        assert server.stop() == 0
+    assert server.alerts == []

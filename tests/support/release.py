@@ -1,4 +1,4 @@
-"""Release 0.1.0 itself, from the repository's history."""
+"""Each earlier release itself, from the repository's history."""
 
 import io
 import os
@@ -10,15 +10,17 @@ from filelock import FileLock
 
 from tests.support import ROOT
 
-_COMMIT = "49e6134"
+RELEASES = {"0.1.0": "49e6134", "0.2.0": "f1724e1"}
 
 
-def earlier_release():
+def earlier_release(version):
     """The variables that make `python -m dejavox` run that release."""
-    folder = ROOT / ".cache" / f"release-{_COMMIT}"
+    commit = RELEASES[version]
+    folder = ROOT / ".cache" / f"release-{commit}"
+    folder.parent.mkdir(exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.is_dir():
-            archive = subprocess.run(["git", "archive", _COMMIT], cwd=ROOT, capture_output=True)
+            archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
             if archive.returncode:
                 pytest.skip("needs the repository's history, for the earlier release")
             with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:

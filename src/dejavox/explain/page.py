@@ -13,7 +13,7 @@ from dejavox.alerts.terms import distinct
 from dejavox.explain import advice, evidence, figures
 from dejavox.explain.case import Exhibit, listed_members
 from dejavox.explain.comparison import compare
-from dejavox.stages.retries import split_first_attempt
+from dejavox.stages.attempts import split_first_attempt
 from dejavox.thresholds import Thresholds
 from dejavox_schemas.finding import Kind, Member
 

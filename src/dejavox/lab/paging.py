@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dejavox.stages.cluster.window import beyond_chance
+from dejavox.stages.cluster.accounts import beyond_chance
 from dejavox.thresholds import DEFAULT
 
 _CUSTOMERS = 200_000

@@ -28,7 +28,7 @@ class Unavailable(DejavoxError):
     """The service is slow, down or overloaded, which may be temporary."""
 
 
-class _Answer(msgspec.Struct):
+class _ScoresResponse(msgspec.Struct):
     model: str
     results: list[SpeakerScore | None]
 
@@ -107,7 +107,7 @@ class Service:
 
     def _read(self, body: bytes, count: int) -> list[SpeakerScore | None]:
         try:
-            answer = msgspec.json.decode(body, type=_Answer)
+            answer = msgspec.json.decode(body, type=_ScoresResponse)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise DejavoxError(f"The scoring service's answer is malformed: {error}.") from None
         if len(answer.results) != count:

@@ -8,7 +8,7 @@ import msgspec
 from dejavox.audio import Samples
 from dejavox.oneshot.checker import OneShotChecker, Trial
 from dejavox.settings import Settings
-from dejavox.stages.hashing import Keys
+from dejavox.state.hashing import Keys
 from dejavox_schemas.internal import Fingerprint, OneShotResult
 
 

@@ -20,8 +20,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, get_args
 
-from dejavox.stages import hashing
 from dejavox.stages.outputs import Output
+from dejavox.state import hashing
 from dejavox_schemas.internal import (
     Comparison,
     Decision,

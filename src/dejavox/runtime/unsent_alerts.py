@@ -8,7 +8,7 @@ from collections import deque
 
 import msgspec
 
-from dejavox.stages import hashing
+from dejavox.state import hashing
 from dejavox.state.table import Table
 from dejavox_schemas.finding import Finding
 

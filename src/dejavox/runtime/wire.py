@@ -12,8 +12,8 @@ from dejavox.alerts import Formatter
 from dejavox.alerts.terms import json_line
 from dejavox.runtime.partition import Partition
 from dejavox.runtime.topology import Clock, Partitioning, Place, Stream
-from dejavox.stages import hashing
 from dejavox.stages.outputs import Output, Redelivered
+from dejavox.state import hashing
 from dejavox.state.deployment import History
 from dejavox.state.seal import NotAuthentic
 from dejavox_schemas.finding import Finding

@@ -28,7 +28,7 @@ class EmbeddedBackend:
         require_a_lasting_secret(settings)
         self._settings, self._cleanup = settings, ExitStack()
         self._state_thread, self._printing_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._is_open = False
+        self._is_usable = False
         self._has_alerts = asyncio.Event()
         self._failure: asyncio.Future[NoReturn] = asyncio.get_running_loop().create_future()
         self.faults: list[str] = []
@@ -44,6 +44,7 @@ class EmbeddedBackend:
         try:
             flagged = await self._with_state(lambda: self._add(fingerprint))
         except Exception as error:
+            self._is_usable = False
             if not self._failure.done():
                 self._failure.set_exception(error)
             raise
@@ -61,7 +62,7 @@ class EmbeddedBackend:
         engine = self._cleanup.enter_context(Engine.open(self._settings))
         engine.load()
         warm_up(self._settings.rules)
-        self._engine, self._is_open = engine, True
+        self._engine, self._is_usable = engine, True
         return engine.secret
 
     def _add(self, fingerprint: Fingerprint) -> Verdict | None:
@@ -70,7 +71,7 @@ class EmbeddedBackend:
 
     def _close(self) -> None:
         with self._cleanup:
-            if self._is_open and not self._failure.done():
+            if self._is_usable:
                 self._engine.finish()
                 self._engine.deliver(self._print)
 

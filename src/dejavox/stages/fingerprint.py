@@ -18,8 +18,8 @@ from dejavox.ingest import chunks
 from dejavox.ingest.fields import Reading, ResultReading, read_query
 from dejavox.ingest.times import epoch_ms
 from dejavox.rules import Rules
-from dejavox.stages import hashing
-from dejavox.stages.hashing import Keys
+from dejavox.state import hashing
+from dejavox.state.hashing import Keys
 from dejavox.thresholds import Thresholds
 from dejavox_schemas.internal import (
     AnchoredKey,

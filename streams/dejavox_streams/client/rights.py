@@ -55,7 +55,7 @@ class _Question(RequestStruct):  # type: ignore[misc]
     )
 
 
-class _Metadata(Request[_Question]):  # type: ignore[misc]
+class _MetadataRequest(Request[_Question]):  # type: ignore[misc]
     API_KEY = 3
 
     def __init__(self, topics: list[str]) -> None:
@@ -70,7 +70,7 @@ class _GroupQuestion(DescribeGroupsRequest_v3):  # type: ignore[misc]
     RESPONSE_TYPE = DescribeGroupsResponse_v3
 
 
-class _Group(Request[_GroupQuestion]):  # type: ignore[misc]
+class _GroupRequest(Request[_GroupQuestion]):  # type: ignore[misc]
     API_KEY = 15
 
     def __init__(self, group: str) -> None:
@@ -84,7 +84,9 @@ async def lacking(admin: AIOKafkaAdminClient, plan: list[Topic], groups: list[st
     """List the rights that this user lacks, like `Read on the topic voice.queries`."""
     wanted = {topic.name: topic.rights for topic in plan}
     found = []
-    for code, name, _, _, granted in (await admin._send_request(_Metadata(list(wanted)))).topics:
+    for code, name, _, _, granted in (
+        await admin._send_request(_MetadataRequest(list(wanted)))
+    ).topics:
         if code in (0, TopicAuthorizationFailedError.errno):
             rights = [right for right in wanted[name] if code or _denied(right, granted)]
             found += [f"{' and '.join(rights)} on the topic {name}"] if rights else []
@@ -101,7 +103,7 @@ async def _may_join(admin: AIOKafkaAdminClient, group: str) -> bool:
         return False
     except GroupCoordinatorNotAvailableError:  # On a cluster that has had no group yet.
         return True
-    answer = await admin._send_request(_Group(group), coordinator)
+    answer = await admin._send_request(_GroupRequest(group), coordinator)
     return not _denied("Read", answer.groups[0][-1])
 
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from dejavox.settings import Settings, in_words
-from dejavox.stages import hashing
+from dejavox.state import hashing
 from dejavox.state.deployment import Shared
 
 _MAPPING = (

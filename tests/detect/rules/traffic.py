@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from dejavox.audio import RATE
 from dejavox.lab.bench import LabFingerprinter
 from dejavox.rules import Rules
-from dejavox.stages import hashing
 from dejavox.stages.campaign.stage import CampaignStage
 from dejavox.stages.cluster import buckets
 from dejavox.stages.cluster.stage import ClusterStage
+from dejavox.state import hashing
 from dejavox.state.memory import MemoryStore
 from dejavox.state.table import Table
 from dejavox_schemas.internal import (

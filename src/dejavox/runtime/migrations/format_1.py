@@ -27,8 +27,8 @@ from dejavox.stages.campaign.subject import Headline, Order, Status
 from dejavox.stages.campaign.tally import Tally
 from dejavox.stages.cluster.buckets import HomeEntry, KeyEntry
 from dejavox.stages.cluster.queries import StoredQuery, number_of
-from dejavox.stages.hashing import Keys
 from dejavox.state.deployment import History
+from dejavox.state.hashing import Keys
 from dejavox.state.rocks import RocksStore
 from dejavox.state.store import GROUP_BYTES
 from dejavox_schemas.finding import Kind, Member
@@ -50,14 +50,14 @@ _UNSCORABLE_LINK = 4
 _STAMP_BYTES = 8
 
 
-class _Posting(Struct, array_like=True, tag=0):
+class Posting1(Struct, array_like=True, tag=0):
     key: bytes
     kind: KeyKind
     query: QueryInfo
     features: bytes
 
 
-class _Match(Struct, array_like=True, tag=1):
+class Match1(Struct, array_like=True, tag=1):
     link: int
     new: QueryInfo
     old: QueryInfo
@@ -65,7 +65,7 @@ class _Match(Struct, array_like=True, tag=1):
     old_signature: bytes = b""
 
 
-class _BucketRow(Struct, array_like=True):
+class BucketRow1(Struct, array_like=True):
     number: int
     query: QueryInfo
     features: bytes
@@ -74,7 +74,7 @@ class _BucketRow(Struct, array_like=True):
     paired: bool = False
 
 
-class _Facts(Struct, array_like=True):
+class Facts1(Struct, array_like=True):
     tenant: str
     first_ms: int
     last_ms: int
@@ -94,18 +94,18 @@ class _Facts(Struct, array_like=True):
     beyond_chance: bool = False
 
 
-class _SubjectRow(Struct, array_like=True):
+class Subject1(Struct, array_like=True):
     id: int
-    facts: _Facts
+    facts: Facts1
     unflagged: list[str]
     uid: str | None = None
     opened_ms: int = 0
     announced: Headline | None = None
 
 
-_messages_decoder = msgspec.msgpack.Decoder(list[_Posting | _Match | Tick | OneShotResult])
+_messages_decoder = msgspec.msgpack.Decoder(list[Posting1 | Match1 | Tick | OneShotResult])
 _changelog_decoder = msgspec.msgpack.Decoder(list[tuple[bytes, bytes, bytes | None, int]])
-_subject_decoder = msgspec.msgpack.Decoder(_SubjectRow | int)
+_subject_decoder = msgspec.msgpack.Decoder(Subject1 | int)
 
 
 def messages(record: bytes) -> list[Message2]:
@@ -137,7 +137,7 @@ def convert(rows: Iterable[Row], partition: int, history: History, rules: Rules)
         if len(slot) == 8 and (number := int.from_bytes(slot)) < 2**32:
             entry = None
             if value:
-                row = decode(value, type=_BucketRow)
+                row = decode(value, type=BucketRow1)
                 is_home = rules.profile == "paper" or group == keys.of_account(row.query)
                 address = Address(partition, number_of(group, row.query))
                 stored, entry = _query(row, group, number, address, is_home=is_home)
@@ -151,7 +151,7 @@ def convert(rows: Iterable[Row], partition: int, history: History, rules: Rules)
             # A subject that has merged is stored as the id of the other.
             subject = _subject_decoder.decode(value)
             yield group, slot, value if isinstance(subject, int) else encode(_subject(subject))
-            if isinstance(subject, _SubjectRow) and subject.uid:
+            if isinstance(subject, Subject1) and subject.uid:
                 yield format_2.UIDS, subject.uid.encode(), slot
         elif value and group == format_2.EXAMPLES:
             yield group, slot, encode(Example2([Clip(s) for s in decode(value, type=list[bytes])]))
@@ -160,7 +160,7 @@ def convert(rows: Iterable[Row], partition: int, history: History, rules: Rules)
 
 
 def _query(
-    row: _BucketRow, key: bytes, slot: int, address: Address, *, is_home: bool
+    row: BucketRow1, key: bytes, slot: int, address: Address, *, is_home: bool
 ) -> tuple[StoredQuery, HomeEntry | KeyEntry | None]:
     """Split a bucket's row into the stored query and, if it was checked, its entry there."""
     query, frames = row.query, Clip(row.features).frame_count
@@ -173,24 +173,24 @@ def _query(
     return stored, KeyEntry(*entry, address, Spot(0, 0, frames), row.features)
 
 
-def _message(old: _Posting | _Match | Tick | OneShotResult) -> Message2:
+def _message(old: Posting1 | Match1 | Tick | OneShotResult) -> Message2:
     match old:
-        case _Posting(key, kind, query, features):
+        case Posting1(key, kind, query, features):
             views = [(features, b"")] if features else []
             # Only the `paper` profile filed whole clips of floats, which are far longer.
             if kind is KeyKind.SPEAKER or Clip(features).frame_count > query.frame_count:
                 return Posting(key, kind, query, views)
             anchored = AnchoredKey(key, kind, Spot(0, 0, Clip(features).frame_count))
             return Posting(key, KeyKind.QUERY, query, views, [anchored])
-        case _Match(link, new, earlier) if link == _UNSCORABLE_LINK:
+        case Match1(link, new, earlier) if link == _UNSCORABLE_LINK:
             return Unchecked2([new, earlier])
-        case _Match():
+        case Match1():
             return Match(Link(old.link), old.new, old.old, old.new_signature, old.old_signature)
         case _:
             return old
 
 
-def _subject(row: _SubjectRow) -> Subject2:
+def _subject(row: Subject1) -> Subject2:
     facts = row.facts
     counts = facts.attempts, facts.accounts, facts.sources
     tally = Tally(facts.tenant, facts.first_ms, facts.last_ms, *counts, facts.members)

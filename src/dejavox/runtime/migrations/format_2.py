@@ -12,8 +12,7 @@ from msgspec.structs import asdict, replace
 
 from dejavox.features.clip import Clip
 from dejavox.rules import Rules
-from dejavox.stages import hashing
-from dejavox.stages.campaign.attempts import AudioUses, Use
+from dejavox.stages.attempts import AudioUses, Use
 from dejavox.stages.campaign.campaigns import Campaign
 from dejavox.stages.campaign.ledger import Basis
 from dejavox.stages.campaign.notices import (
@@ -25,11 +24,17 @@ from dejavox.stages.campaign.notices import (
 )
 from dejavox.stages.campaign.subject import Order, Status, Subject
 from dejavox.stages.campaign.tally import Tally
-from dejavox.stages.cluster import window as rule
-from dejavox.stages.cluster.accounts import Accounts, entry_of
+from dejavox.stages.cluster.accounts import (
+    Accounts,
+    AccountWindow,
+    OneShotCheck,
+    RecentQuery,
+    entry_of,
+    run_span,
+)
 from dejavox.stages.cluster.queries import Queries
-from dejavox.stages.cluster.results import UNJOINED, Results
-from dejavox.stages.cluster.window import AccountWindow, OneShotCheck, RecentQuery
+from dejavox.stages.cluster.results import UNJOINED, ResultJoin
+from dejavox.state import hashing
 from dejavox.state.table import Table
 from dejavox_schemas.finding import Member, Severity
 from dejavox_schemas.internal import (
@@ -187,7 +192,7 @@ class Converter:
 
     def __init__(self, table: Table, partition: int, rules: Rules) -> None:
         self._table, self._rules = table, rules
-        self._queries, self._results = Queries(table, partition), Results(table)
+        self._queries, self._results = Queries(table, partition), ResultJoin(table)
         self._accounts = Accounts(table, self._queries, rules)
         self._windows: dict[bytes, AccountWindow] = {}
 
@@ -265,7 +270,7 @@ class Converter:
             miss.number: RecentQuery(miss.time_ms, 0, miss.stored_as, False, account=miss.account)
             for miss in recent.misses
         }
-        numbers = range(1, recent.latest + 1)[-rule.run_span(self._rules.thresholds) :]
+        numbers = range(1, recent.latest + 1)[-run_span(self._rules.thresholds) :]
         return [misses.get(number) or RecentQuery(0, 0, 0, True) for number in numbers]
 
     def _window(self, key: bytes) -> AccountWindow:

@@ -35,11 +35,14 @@ class AccountFindings:
         outputs: list[Output] = []
         if Pattern.ONE_SHOT_FLAG in patterns:
             return self._add_flag(query, Pattern.FLAGS_BEYOND_CHANCE in patterns, time_ms)
+        if query.accepted and (flags := self._one_shot_notice(query)):
+            flags.tally.decide(query)
+            outputs += self._findings.update(flags, time_ms)
         # A rejection that is in another finding about the account does not open a second one.
         is_covered = is_copy
         if Pattern.UNCHECKED_RUN in patterns or Pattern.BROKEN_CLIENT in patterns:
-            notice, outputs = self._unchecked_notice(query, patterns, time_ms)
-            outputs += self._extend(notice, query, time_ms)
+            notice, merges = self._unchecked_notice(query, patterns, time_ms)
+            outputs += merges + self._extend(notice, query, time_ms)
             is_covered = not notice.is_tenant_wide
         if Pattern.REJECTED_RUN in patterns and query.accepted is False and not is_covered:
             failures = self._ledger.notice(FailuresNotice, query.speaker, query)
@@ -52,12 +55,17 @@ class AccountFindings:
 
     def verdict_for(self, query: QueryInfo) -> Verdict | None:
         """Return the verdict on a query that the one-shot check, or its account, makes suspect."""
-        if self._ledger.has_mark(Mark.ONE_SHOT_FLAGGED, query):
-            notice = self._ledger.subject(OneShotNotice.id_for(query.tenant, query.speaker))
-            if notice and (verdict := self._findings.verdict(notice, as_member(query))):
-                return verdict
+        flags = self._one_shot_notice(query)
+        if flags and (verdict := self._findings.verdict(flags, as_member(query))):
+            return verdict
         attack = self._ledger.has_mark(Mark.SUSPECT, query) and self._attack_on(query)
         return self._verdict(attack, query) if attack else None
+
+    def _one_shot_notice(self, query: QueryInfo) -> Subject | None:
+        """Return the notice that holds the query, if the one-shot check flagged it."""
+        if not self._ledger.has_mark(Mark.ONE_SHOT_FLAGGED, query):
+            return None
+        return self._ledger.subject(OneShotNotice.id_for(query.tenant, query.speaker))
 
     def _add_flag(self, query: QueryInfo, is_beyond_chance: bool, time_ms: int) -> list[Output]:
         notice = self._ledger.notice(OneShotNotice, query.speaker, query)

@@ -5,11 +5,9 @@ from typing import Self
 from msgspec import field
 
 from dejavox.rules import Rules
-from dejavox.stages.campaign import distinct
-from dejavox.stages.campaign.attempts import Attempts, Use
+from dejavox.stages.attempts import Attempts, Use, split_first_attempt
 from dejavox.stages.campaign.subject import Headline, Order, Subject
 from dejavox.stages.campaign.tally import as_member
-from dejavox.stages.retries import split_first_attempt
 from dejavox.thresholds import Thresholds
 from dejavox_schemas.finding import Kind, Severity
 from dejavox_schemas.internal import QueryInfo
@@ -60,8 +58,7 @@ class Campaign(Subject, kw_only=True, tag=0):
 
     def recount(self, before: Attempts, after: Attempts) -> None:
         """Replace what the uses of one audio counted for with what they count for now."""
-        others = distinct.difference(self.tally.attempts, before.ids)
-        self.tally.attempts = distinct.union(others, after.ids)
+        self.tally.recount(before.ids, after.ids)
         self.replays += after.replayed - before.replayed
         self.provisional_replays += after.provisional - before.provisional
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from dejavox.features.clip import Clip
 from dejavox.matching import shared_audio
 from dejavox.matching.shared_audio import Overlap, Remainder
-from dejavox.stages import hashing
 from dejavox.stages.campaign.sounds import Sound
+from dejavox.state import hashing
 from dejavox.thresholds import Thresholds
 from dejavox_schemas.internal import Match, QueryInfo
 

@@ -33,12 +33,11 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from dejavox.rules import Rules
-from dejavox.stages import hashing
-from dejavox.stages.campaign import distinct
 from dejavox.stages.campaign.ledger import Ledger
 from dejavox.stages.campaign.subject import Extent, Headline, Subject
-from dejavox.stages.campaign.tally import Tally
+from dejavox.stages.campaign.tally import Tally, count_of
 from dejavox.stages.outputs import Output
+from dejavox.state import hashing
 from dejavox_schemas.finding import Activity, Finding, Member, Severity
 from dejavox_schemas.internal import Dismiss
 from dejavox_schemas.public import Verdict
@@ -245,8 +244,8 @@ class Findings:
             last_ms=tally.last_ms,
             tenant=tally.tenant,
             count=tally.count,
-            accounts=distinct.count(tally.accounts),
-            sources=distinct.count(tally.sources),
+            accounts=count_of(tally.accounts),
+            sources=count_of(tally.sources),
             members=tally.members,
         )
 

@@ -8,8 +8,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from dejavox.stages import hashing
-from dejavox.stages.campaign.attempts import AudioUses
+from dejavox.stages.attempts import AudioUses
 from dejavox.stages.campaign.campaigns import Campaign
 from dejavox.stages.campaign.notices import (
     FailuresNotice,
@@ -22,7 +21,8 @@ from dejavox.stages.campaign.subject import Subject
 from dejavox.stages.campaign.tally import Tally
 from dejavox.stages.decisions import merged
 from dejavox.stages.outputs import Output, Spared
-from dejavox.stages.rows import Rows
+from dejavox.state import hashing
+from dejavox.state.rows import Rows
 from dejavox.state.store import GROUP_BYTES, Store
 from dejavox.state.table import Table
 from dejavox.state.timers import Timers

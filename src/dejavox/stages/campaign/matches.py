@@ -1,8 +1,7 @@
 """Puts the two queries of a match in one campaign, unless they share only a background sound."""
 
 from dejavox.rules import Rules
-from dejavox.stages import hashing
-from dejavox.stages.campaign.attempts import AudioUses
+from dejavox.stages.attempts import AudioUses
 from dejavox.stages.campaign.campaigns import Campaign
 from dejavox.stages.campaign.classify import Sharing, classify
 from dejavox.stages.campaign.findings import Findings
@@ -11,6 +10,7 @@ from dejavox.stages.campaign.prompts import Prompts
 from dejavox.stages.campaign.sounds import Allowed
 from dejavox.stages.campaign.tally import Tally
 from dejavox.stages.outputs import Output
+from dejavox.state import hashing
 from dejavox_schemas.internal import Link, Match, QueryInfo
 
 

@@ -5,10 +5,9 @@ from typing import ClassVar
 from msgspec import field
 
 from dejavox.rules import Rules
-from dejavox.stages import hashing
-from dejavox.stages.campaign import distinct
 from dejavox.stages.campaign.subject import Headline, Order, Subject
 from dejavox.stages.campaign.tally import Tally
+from dejavox.state import hashing
 from dejavox.thresholds import Thresholds
 from dejavox_schemas.finding import Kind, Member, Severity
 from dejavox_schemas.internal import QueryInfo
@@ -142,7 +141,7 @@ class FailuresNotice(RunNotice, kw_only=True, tag=4):
         """Keep an acceptance. If it overturns a rejection within the run, stop counting that."""
         if (query.order, query.attempt_id) in self.earliest[: thresholds.run_queries - 1]:
             self.earliest.remove((query.order, query.attempt_id))
-            self.tally.attempts = distinct.difference(self.tally.attempts, [query.attempt_id])
+            self.tally.recount([query.attempt_id])
         super().add_acceptance(query, thresholds)
 
     def reason(self, kind: Kind, thresholds: Thresholds) -> str:

@@ -7,13 +7,13 @@ is known, and is reported in a finding of its own.
 import msgspec
 
 from dejavox.rules import Rules
-from dejavox.stages import hashing
 from dejavox.stages.campaign.classify import Classification
 from dejavox.stages.campaign.findings import Findings
 from dejavox.stages.campaign.ledger import Ledger
 from dejavox.stages.campaign.notices import PromptNotice
 from dejavox.stages.campaign.sounds import Sound
 from dejavox.stages.outputs import Output
+from dejavox.state import hashing
 from dejavox.state.table import Table
 from dejavox_schemas.internal import Link, Match, QueryInfo
 

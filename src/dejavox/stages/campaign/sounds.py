@@ -19,8 +19,8 @@ from dejavox.features.signature import Signature
 from dejavox.features.sketch import Sketch
 from dejavox.ingest.addresses import address
 from dejavox.rules import Rules
-from dejavox.stages import hashing
-from dejavox.stages.retries import Sent
+from dejavox.stages.attempts import Sent
+from dejavox.state import hashing
 from dejavox.thresholds import Thresholds
 from dejavox_schemas.internal import QueryInfo
 

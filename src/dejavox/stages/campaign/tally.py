@@ -3,19 +3,45 @@
 Adding the same queries in any order, or more than once, gives the same counts and members.
 """
 
+from collections.abc import Collection, Iterable
+
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from dejavox.ingest.addresses import without_port
-from dejavox.stages import hashing
-from dejavox.stages.campaign import distinct
-from dejavox.stages.campaign.distinct import Distinct
+from dejavox.state import hashing
 from dejavox_schemas.finding import Member
 from dejavox_schemas.internal import QueryInfo
 
 _LISTED_AT_EACH_END = 10
 # An alert has room for about 20 members, and an update lists these beside the latest.
 _NEWCOMERS = 15
+_KEPT = 257
+
+Distinct = list[int]
+"""Counts distinct 64-bit hashes by keeping only the smallest (a k-minimum-values sample).
+
+Adding a hash twice changes nothing. The count is exact up to 256, and within about 6% after that.
+"""
+
+
+def union(sample: Distinct, hashes: Iterable[int]) -> Distinct:
+    if len(sample) == _KEPT:
+        hashes = [value for value in hashes if value < sample[-1]]
+        if not hashes:
+            return sample
+    return sorted({*sample, *hashes})[:_KEPT]
+
+
+def difference(sample: Distinct, hashes: Collection[int]) -> Distinct:
+    """Remove hashes. A full sample stays as it is, since nothing is known to fill the gap."""
+    return sample if len(sample) == _KEPT else [value for value in sample if value not in hashes]
+
+
+def count_of(sample: Distinct) -> int:
+    if len(sample) < _KEPT:
+        return len(sample)
+    return max(_KEPT, round((_KEPT - 1) * 2**64 / sample[-1]))
 
 
 def as_member(query: QueryInfo) -> Member:
@@ -43,7 +69,7 @@ class Tally(Struct, array_like=True):
         member = as_member(query)
         self._include(query.time_ms, query.time_ms, [member])
         if new_attempt:
-            self.attempts = distinct.union(self.attempts, [query.attempt_id])
+            self.attempts = union(self.attempts, [query.attempt_id])
         accounts = [hashing.number(query.speaker)] if query.speaker else []
         sources = [_source_hash(query.source)] if query.source else []
         # Past the exact counts, a sender that is not in the sample is taken to be new.
@@ -51,8 +77,8 @@ class Tally(Struct, array_like=True):
             source not in self.sources for source in sources
         ):
             self._add_newcomers([member])
-            self.accounts = distinct.union(self.accounts, accounts)
-            self.sources = distinct.union(self.sources, sources)
+            self.accounts = union(self.accounts, accounts)
+            self.sources = union(self.sources, sources)
 
     def including(self, query: QueryInfo) -> "Tally":
         """Return a copy that also has this query."""
@@ -60,11 +86,15 @@ class Tally(Struct, array_like=True):
         copy.add(query)
         return replace(copy, newcomers=self.newcomers)
 
+    def recount(self, without: Collection[int], with_ids: Iterable[int] = ()) -> None:
+        """Stop counting some attempts, and count others."""
+        self.attempts = union(difference(self.attempts, without), with_ids)
+
     def merge(self, other: "Tally") -> None:
         self._include(other.first_ms, other.last_ms, other.members)
-        self.attempts = distinct.union(self.attempts, other.attempts)
-        self.accounts = distinct.union(self.accounts, other.accounts)
-        self.sources = distinct.union(self.sources, other.sources)
+        self.attempts = union(self.attempts, other.attempts)
+        self.accounts = union(self.accounts, other.accounts)
+        self.sources = union(self.sources, other.sources)
         self._add_newcomers(other.members)
 
     def decide(self, query: QueryInfo) -> None:
@@ -81,7 +111,7 @@ class Tally(Struct, array_like=True):
     @property
     def count(self) -> int:
         """The number of attempts: a query and its retries count once."""
-        return distinct.count(self.attempts)
+        return count_of(self.attempts)
 
     @property
     def lists_every_sender(self) -> bool:
@@ -92,7 +122,7 @@ class Tally(Struct, array_like=True):
     @property
     def at_accounts(self) -> str:
         """The words " at 3 accounts" for a reason, or nothing if no query named an account."""
-        accounts = distinct.count(self.accounts)
+        accounts = count_of(self.accounts)
         return f" at {accounts} account{'s' * (accounts != 1)}" if accounts else ""
 
     def _include(self, first_ms: int, last_ms: int, members: list[Member]) -> None:

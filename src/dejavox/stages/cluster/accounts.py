@@ -1,16 +1,136 @@
-"""Keeps each account's window, and reports to the campaign stage what its rules find.
+"""What each account has done lately, and the rules that read it.
 
-A tenant has only one campaign partition, so an honest account's queries are never sent there.
+An account's window is sorted by its queries' own times. A query is inserted or updated, and each
+rule, a pure function of the window, is then worked out afresh. So neither the order of arrival nor
+a redelivery changes the answer. Only what the rules single out is reported to the campaign stage,
+which has just one partition for a tenant.
 """
 
+import bisect
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec import Struct, field
+
 from dejavox.rules import Rules
-from dejavox.stages import hashing
-from dejavox.stages.cluster import window as rule
 from dejavox.stages.cluster.queries import Queries, number_of
-from dejavox.stages.cluster.window import AccountWindow, OneShotCheck, RecentQuery
-from dejavox.stages.rows import Rows
+from dejavox.state import hashing
+from dejavox.state.rows import Rows
 from dejavox.state.table import Table
+from dejavox.thresholds import Thresholds
 from dejavox_schemas.internal import OneShotResult, Pattern, QueryInfo, Report
+
+
+class RecentQuery(Struct, array_like=True, order=True, omit_defaults=True, gc=False):
+    time_ms: int
+    offset: int
+    number: int
+    """The number under which the query is stored."""
+    is_checked: bool
+    accepted: bool | None = None
+    patterns: tuple[Pattern, ...] = ()
+    """The runs that the campaign stage has been told it is in."""
+    account: int = 0
+    """In a tenant's window, a short hash of the account."""
+
+
+class OneShotCheck(Struct, array_like=True, order=True, gc=False):
+    time_ms: int
+    audio_hash: int
+    flagged: bool
+
+
+class AccountWindow(Struct, array_like=True):
+    queries: list[RecentQuery] = field(default_factory=list)
+    checks: list[OneShotCheck] = field(default_factory=list)
+    watched_until_ms: int = 0
+    """Until then a finding about the account may be open, so each of its queries is reported."""
+
+    def put(self, query: RecentQuery) -> RecentQuery:
+        """Insert a query or update its decision, and return its entry."""
+        for known in self.queries:
+            if known.number == query.number:
+                known.accepted = query.accepted
+                return known
+        bisect.insort(self.queries, query, key=lambda q: (q.time_ms, q.offset, q.number))
+        return query
+
+    def put_check(self, check: OneShotCheck, rules: Rules) -> None:
+        """Insert a check. Each audio counts once, since it always gets the same answer."""
+        others = (other for other in self.checks if other.audio_hash != check.audio_hash)
+        latest = sorted([*others, check])[-rules.thresholds.one_shot_checks :]
+        self.checks = [c for c in latest if c.time_ms >= latest[-1].time_ms - rules.window_ms]
+
+    def trim(self, time_ms: int, rules: Rules) -> None:
+        """Drop what can no longer matter. Queries with no decision push no decision out."""
+        most, since_ms = rules.thresholds.account_queries, time_ms - rules.keep_ms
+        queries = [query for query in self.queries if query.time_ms >= since_ms]
+        if len(queries) > most:
+            older, latest = _decided(queries[:-most]), queries[-most:]
+            room = most - len(_decided(latest))
+            queries = older[max(len(older) - room, 0) :] + latest
+        self.queries = queries
+        self.checks = [check for check in self.checks if check.time_ms >= since_ms]
+
+
+def run_span(thresholds: Thresholds) -> int:
+    """Return the most queries that a run may span, so that its failures are a majority."""
+    return 2 * thresholds.run_queries - 1
+
+
+def rejected_run(queries: Sequence[RecentQuery], rules: Rules) -> list[RecentQuery]:
+    """Find the rejections that are in a run. A search cannot avoid those by any disguise."""
+    decided = _decided(queries)
+    return _in_runs(decided, [n for n, query in enumerate(decided) if not query.accepted], rules)
+
+
+def unchecked_run(queries: Sequence[RecentQuery], rules: Rules) -> list[RecentQuery]:
+    """Find the unchecked queries that are in a run, so that nobody hides by being unreadable."""
+    return _in_runs(queries, [n for n, query in enumerate(queries) if not query.is_checked], rules)
+
+
+def broken_client(queries: Sequence[RecentQuery], rules: Rules) -> list[RecentQuery]:
+    """Find a tenant's run of unchecked queries, unless a few accounts sent most of it."""
+    run = unchecked_run(queries, rules)
+    most_at_one = max(Counter(query.account for query in run).values(), default=0)
+    return run if most_at_one * rules.thresholds.broken_client_accounts <= len(run) else []
+
+
+def recent_rejections(queries: Sequence[RecentQuery], thresholds: Thresholds) -> set[int]:
+    """Return the numbers of the rejected queries among the latest decisions."""
+    return {q.number for q in _decided(queries)[-run_span(thresholds) :] if not q.accepted}
+
+
+def next_acceptance(queries: Sequence[RecentQuery], after: RecentQuery) -> RecentQuery | None:
+    return next((query for query in queries[queries.index(after) + 1 :] if query.accepted), None)
+
+
+def beyond_chance(flags: int, checks: int, false_flag_rate: float, thresholds: Thresholds) -> bool:
+    """Whether so many one-shot flags are more than the check's false alarms would explain.
+
+    Customers' own false-flag rates vary around the given one, so the count is beta-binomial.
+    """
+    from scipy.stats import betabinom  # It is slow to load, and needed only with a speaker model.
+
+    rate, total = min(max(false_flag_rate, 0.01), 0.99), 1 / thresholds.one_shot_correlation - 1
+    at_least_so_many = betabinom.sf(flags - 1, checks, rate * total, (1 - rate) * total)
+    return bool(at_least_so_many < thresholds.one_shot_odds)
+
+
+def _decided(queries: Sequence[RecentQuery]) -> list[RecentQuery]:
+    return [query for query in queries if query.accepted is not None]
+
+
+def _in_runs(queries: Sequence[RecentQuery], failed: list[int], rules: Rules) -> list[RecentQuery]:
+    """Return the failures that are in any run. `failed` holds their indices in `queries`."""
+    size, span = rules.thresholds.run_queries, run_span(rules.thresholds)
+    members, taken = list[int](), 0
+    for n, (first, last) in enumerate(zip(failed, failed[size - 1 :], strict=False)):
+        duration_ms = abs(queries[last].time_ms - queries[first].time_ms)
+        if last - first < span and duration_ms <= rules.window_ms:
+            members += failed[max(n, taken) : n + size]
+            taken = n + size
+    return [queries[n] for n in members]
 
 
 class Accounts:
@@ -29,12 +149,12 @@ class Accounts:
             return self._reports([entry] * must_report)
         window, rules = self.window(query), self._rules
         entry = window.put(entry)
-        due = _mark(Pattern.UNCHECKED_RUN, rule.unchecked_run(window.queries, rules))
-        due += _mark(Pattern.REJECTED_RUN, rule.rejected_run(window.queries, rules))
+        due = _mark(Pattern.UNCHECKED_RUN, unchecked_run(window.queries, rules))
+        due += _mark(Pattern.REJECTED_RUN, rejected_run(window.queries, rules))
         if due:
             self._watch(window, max(due).time_ms)
             # An acceptance may be a break-in, and may have arrived before the run that it follows.
-            due += [found for q in due if (found := rule.next_acceptance(window.queries, q))]
+            due += [found for q in due if (found := next_acceptance(window.queries, q))]
         if must_report or query.time_ms <= window.watched_until_ms:
             due.append(entry)
         window.trim(query.time_ms, rules)
@@ -51,8 +171,8 @@ class Accounts:
         recent.append(
             RecentQuery(entry.time_ms, 0, entry.number, entry.is_checked, account=account)
         )
-        recent = recent[-rule.run_span(self._rules.thresholds) :]
-        due = _mark(Pattern.BROKEN_CLIENT, rule.broken_client(recent, self._rules))
+        recent = recent[-run_span(self._rules.thresholds) :]
+        due = _mark(Pattern.BROKEN_CLIENT, broken_client(recent, self._rules))
         self.tenants.put(key, None if all(each.is_checked for each in recent) else recent)
         return self._reports(due)
 
@@ -66,7 +186,7 @@ class Accounts:
             return []
         flags, checks = sum(check.flagged for check in window.checks), len(window.checks)
         patterns = [Pattern.ONE_SHOT_FLAG]
-        if rule.beyond_chance(flags, checks, result.false_flag_rate, self._rules.thresholds):
+        if beyond_chance(flags, checks, result.false_flag_rate, self._rules.thresholds):
             patterns.append(Pattern.FLAGS_BEYOND_CHANCE)
         return [Report(self._queries.to_report(number_of(result.key, query), query), (*patterns,))]
 

@@ -16,8 +16,8 @@ from dejavox.features.fbank import HOP
 from dejavox.features.signature import Signature
 from dejavox.matching import local_dtw, pitch_shift, timing, waveform
 from dejavox.matching.local_dtw import Alignment, Peak
+from dejavox.stages.attempts import is_retry
 from dejavox.stages.cluster.buckets import HomeEntry
-from dejavox.stages.retries import is_retry
 from dejavox.thresholds import Thresholds
 from dejavox_schemas.internal import Features, Link, Match, QueryInfo
 
@@ -139,7 +139,7 @@ class Candidate(Struct, frozen=True):
         return timing.keeps_time(self.new.signature, self.old.signature, self.alignment, thresholds)
 
 
-class Search(Struct):
+class CopySearch(Struct):
     near_copies: list[Row] = field(default_factory=list)
     """Every row that is a sure match or a close call, best first."""
     candidates: list[Candidate] = field(default_factory=list)
@@ -156,7 +156,7 @@ class Search(Struct):
 
 def find_copies(
     row: Row, others: list[Row], thresholds: Thresholds, repeats: int | None = None
-) -> Search:
+) -> CopySearch:
     """Find the earlier rows that a new one is an altered copy of.
 
     A close call matches if its frames agree tightly, or if it keeps time. `repeats` is how many
@@ -165,9 +165,11 @@ def find_copies(
     """
     ranked = _near_copies(row, others, thresholds, repeats) if others else []
     if not ranked:
-        return Search()
+        return CopySearch()
     sizes = Counter([other.entry.cluster for other in others])
-    search = Search([near.other for near in ranked], clusters={row.entry.cluster} & sizes.keys())
+    search = CopySearch(
+        [near.other for near in ranked], clusters={row.entry.cluster} & sizes.keys()
+    )
     for other, peak, margin, is_sure in ranked:
         if len(search.candidates) == thresholds.candidates:
             break

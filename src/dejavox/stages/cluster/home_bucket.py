@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from dejavox.matching import paper
 from dejavox.rules import Rules
-from dejavox.stages.cluster import buckets, compare, window
-from dejavox.stages.cluster.accounts import Accounts
+from dejavox.stages.cluster import buckets, compare
+from dejavox.stages.cluster.accounts import Accounts, recent_rejections
 from dejavox.stages.cluster.buckets import HomeEntry
 from dejavox.stages.cluster.compare import Linked, Row
 from dejavox.stages.cluster.queries import Queries
@@ -100,7 +100,7 @@ class HomeBuckets:
         if len(earlier) < self._thresholds.shifted_copies or not row.query.speaker:
             return []
         recent = self._accounts.window(row.query).queries
-        stored_as = window.recent_rejections(recent, self._thresholds)
+        stored_as = recent_rejections(recent, self._thresholds)
         rejected = [other for other in earlier if other.entry.stored_as in stored_as]
         return compare.find_shifted_copies(row, rejected, self._thresholds)
 

@@ -3,9 +3,9 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dejavox.stages import hashing
 from dejavox.stages.decisions import Decided, merged
-from dejavox.stages.rows import Column
+from dejavox.state import hashing
+from dejavox.state.rows import Column
 from dejavox.state.store import GROUP_BYTES
 from dejavox.state.table import Table
 from dejavox_schemas.internal import Address, Features, QueryInfo

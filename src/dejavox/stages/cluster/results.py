@@ -8,10 +8,10 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from dejavox.stages import hashing
 from dejavox.stages.decisions import merged
 from dejavox.stages.outputs import Joined, Output
-from dejavox.stages.rows import Column
+from dejavox.state import hashing
+from dejavox.state.rows import Column
 from dejavox.state.table import Table
 from dejavox_schemas.internal import Address, Decision, IdPosting
 
@@ -33,7 +33,7 @@ class IdRow(Struct, array_like=True, omit_defaults=True):
 _decoder = msgspec.msgpack.Decoder(IdRow)
 
 
-class Results:
+class ResultJoin:
     def __init__(self, table: Table) -> None:
         self._table = table
         self._unjoined = Column[int](table, UNJOINED, int)

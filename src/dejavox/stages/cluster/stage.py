@@ -10,7 +10,7 @@ from dejavox.stages.cluster import index
 from dejavox.stages.cluster.accounts import Accounts, entry_of
 from dejavox.stages.cluster.home_bucket import HomeBuckets
 from dejavox.stages.cluster.queries import Queries, StoredQuery, number_of
-from dejavox.stages.cluster.results import Results
+from dejavox.stages.cluster.results import ResultJoin
 from dejavox.stages.decisions import Decided
 from dejavox.stages.outputs import Output, Redelivered
 from dejavox.state.table import Table
@@ -35,7 +35,7 @@ class ClusterStage:
     ) -> None:
         """Work on one partition's table. `is_partial` says that it has only the latest history."""
         self._table, self._rules = table, rules
-        self._queries, self._results = Queries(table, partition), Results(table)
+        self._queries, self._results = Queries(table, partition), ResultJoin(table)
         self._accounts = Accounts(table, self._queries, rules)
         self._buckets = HomeBuckets(
             table, self._queries, self._accounts, rules, is_partial=is_partial

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from dejavox.stages import hashing
+from dejavox.state import hashing
 from dejavox.state.table import Table
 
 _T = TypeVar("_T")
