@@ -5,8 +5,19 @@ from unittest import mock
 import numpy as np
 
 from dejavox.stages.cluster import buckets, index
+from dejavox.stages.cluster.accounts import Accounts
+from dejavox.stages.cluster.queries import Queries
 from tests.detect.rules.switches import HUGE, Switch, fails_without
-from tests.detect.rules.traffic import Detector, Stages, altered, new_rng, pause, phrase
+from tests.detect.rules.traffic import (
+    Detector,
+    Stages,
+    altered,
+    filed,
+    new_rng,
+    pause,
+    phrase,
+    rules,
+)
 
 MINUTE_FRAMES = 1_875
 
@@ -36,6 +47,15 @@ def test_a_busy_account_stays_cheap():
     for _ in range(70):
         stages.see(phrase(rng), "a")
     assert len(stages.rows("a")) <= 48
+
+
+@fails_without(account_queries=HUGE)
+def test_a_busy_accounts_window_stays_small():
+    rng, stages = new_rng(), Stages()
+    for _ in range(200):
+        stages.see(phrase(rng, 8), "a")
+    accounts = Accounts(stages.buckets, Queries(stages.buckets, 0), rules())
+    assert 0 < len(accounts.window(filed(pause(0), "a").posting.query).queries) <= 128
 
 
 @fails_without(speaker_bucket_rows=16)

@@ -22,6 +22,7 @@ from tests.detect.rules.traffic import (
     phrase,
     probes,
     rules,
+    unbroken,
     voice,
 )
 
@@ -56,7 +57,7 @@ def practised_repeats(rng):
     return repeats[:-1] + chain(repeats[-1], nearly_the_same)
 
 
-@fails_without(waveform_z=math.inf)
+@fails_without(waveform_z=math.inf, trial_z=math.inf)
 def test_a_recording_that_comes_back_through_a_codec_is_a_replay_at_its_second_use():
     assert findings_from_calls([voice(1), effects.through(voice(1), "g711")]) == {"replay"}
 
@@ -75,20 +76,48 @@ def test_a_customer_who_repeats_a_phrase_with_nearly_the_same_pitch_is_not_a_rep
     assert not any(findings_from_calls([repeat(), repeat()], "a") for _ in range(5))
 
 
+def waveform_z(signs, other):
+    """The evidence that two sketches of 16 frames, with those signs, are one waveform."""
+    new, old = (
+        Clip(bytes(160), 16 * b"\x80" + np.packbits(bits, bitorder="little").tobytes())
+        for bits in (signs, other)
+    )
+    return waveform.correlate(new, [old], [Peak(100, 15, 15)], rules().thresholds)[0].z
+
+
+@fails_without(rival_weight=0)
 def test_a_steady_pitch_is_no_evidence_however_well_it_correlates():
     """Two takes of a held note agree at every pitch period, and a copy of noise at only one lag."""
 
     def z(period, disagreement):
         rng = new_rng()
         signs = np.resize(rng.random(period) > 0.5, 16 * 128)
-        other = signs ^ (rng.random(len(signs)) < disagreement)
-        new, old = (
-            Clip(bytes(160), 16 * b"\x80" + np.packbits(bits, bitorder="little").tobytes())
-            for bits in (signs, other)
-        )
-        return waveform.correlate(new, [old], [Peak(100, 15, 15)], rules().thresholds)[0].z
+        return waveform_z(signs, signs ^ (rng.random(len(signs)) < disagreement))
 
     assert z(period=32, disagreement=0.33) < 10 < z(period=2_048, disagreement=0.33)
+
+
+@fails_without(rival_lags=0)
+def test_the_flank_of_a_noisy_copys_peak_does_not_count_against_it():
+    """Noise has flipped 35% of the signs, which leaves little evidence to spare."""
+    rng = new_rng()
+    sketches = rng.random((21, 2_048)) > 0.5
+    assert np.median([waveform_z(x, x ^ (rng.permutation(2_048) < 720)) for x in sketches]) > 10
+
+
+@fails_without(trial_z=0)
+def test_unrelated_waveforms_are_seldom_correlated_in_full():
+    """A pair that is dropped after the trial has a `z` of exactly 0."""
+    pairs = new_rng().random((100, 2, 2_048)) > 0.5
+    assert sum(waveform_z(*pair) != 0 for pair in pairs) <= 10
+
+
+@fails_without(highest_rival=math.inf)
+def test_replays_of_one_second_with_an_equally_loud_echo_are_often_caught():
+    """The echo comes 30 ms later, and gives a second peak as high as the first."""
+    recordings = [unbroken(voice(n, 3), 1.1) for n in range(20)]
+    pairs = [(x, np.pad(x, (0, 480)) + np.pad(x, (480, 0))) for x in recordings]
+    assert [findings_from_calls(pair, "a") for pair in pairs].count({"replay"}) >= 9
 
 
 @fails_without(match_score=HUGE)
@@ -131,6 +160,16 @@ def test_close_calls_that_are_played_a_little_faster_still_keep_time():
     rng, detector = new_rng(), Detector()
     clips = chain(phrase(rng, 24), lambda signs: np.delete(altered(rng, signs, 12), 11, axis=0))
     assert [detector.see(clip, "a") for clip in clips] == CAUGHT
+
+
+@fails_without(timing_frames=HUGE)
+def test_close_calls_that_keep_time_are_caught_amid_other_speech():
+    """The copied 56 frames score 224. A path through the speech around them may wander."""
+    rng = new_rng()
+    for _ in range(8):
+        detector, copies = Detector(), chain(phrase(rng, 56), lambda signs: altered(rng, signs, 16))
+        clips = [np.concatenate([phrase(rng, 40), signs, phrase(rng, 40)]) for signs in copies]
+        assert [detector.see(clip, "a") for clip in clips] == CAUGHT
 
 
 @fails_without(close_score=0)

@@ -56,6 +56,19 @@ def test_queries_with_no_decision_do_not_dilute_a_run():
     assert account.kinds == {"failed-attempts"}
 
 
+@fails_without(account_queries=59)
+def test_a_failure_that_arrives_sixty_queries_late_still_completes_its_run():
+    """A window with room for only the longest run would have dropped the other 29 by then."""
+    account = Account()
+    for at_s in range(90):
+        if at_s != 29:
+            account.tries(accepted=at_s > 29, at_s=at_s)
+    assert not account.alerts
+    late = filed(phrase(account.rng, 12), "a", accepted=False, time_ms=START_MS + 29_000)
+    account(late, 90)
+    assert account.kinds == {"failed-attempts"}
+
+
 def test_an_acceptance_after_a_run_is_critical():
     account = Account()
     account.fails(30)

@@ -5,8 +5,12 @@ import math
 import numpy as np
 
 from dejavox.audio import RATE, effects
+from dejavox.features.analysis import analyse
+from dejavox.matching import shared_audio
 from dejavox.stages.campaign import classify, prompts
+from dejavox.stages.campaign.sounds import Sound
 from dejavox.thresholds import DEFAULT
+from dejavox_schemas.internal import ChannelKeys
 from tests.detect.rules.switches import HUGE, Switch, fails_without
 from tests.detect.rules.traffic import (
     Detector,
@@ -18,6 +22,7 @@ from tests.detect.rules.traffic import (
     pause,
     phrase,
     probes,
+    rules,
     unbroken,
     voice,
 )
@@ -84,12 +89,22 @@ def test_a_prompt_that_is_heard_twice_in_each_call_is_still_a_prompt():
     assert detector.kinds == {"background"}
 
 
+@fails_without(stretch_agreement=0)
+def test_what_two_calls_share_ends_with_the_prompt_and_spares_the_answer():
+    """The prompt lasts 32 frames. Whatever is taken for it is cut out of each caller's speech."""
+    rng = new_rng()
+    for n in range(20):
+        calls = (after(unbroken(voice(n, 3), 1), 2 * n + k, 1) for k in range(2))
+        new, old = (analyse(effects.noise(x, 40, rng)).clip for x in calls)
+        assert 20 < shared_audio.overlap(new, old, rules().thresholds).new.stop < 40
+
+
 def test_the_edges_of_a_prompt_do_not_make_short_answers_look_alike():
     calls = (padded(after(voice(1, 1.5), n, 0.5)) for n in range(16))
     assert "probing" not in at_new_accounts(calls).kinds
 
 
-@fails_without(own_speech_bands=0)
+@fails_without(own_speech_bands=0, no_speech_share=0)
 def test_a_recording_that_is_known_as_a_prompt_still_cannot_probe_one_account():
     recording = voice(1, 1.5)
     detector = at_new_accounts(after(recording, n) for n in range(16))
@@ -105,6 +120,18 @@ def test_a_prompt_is_still_a_prompt_if_the_callers_speech_begins_beyond_the_exce
     for n in range(6):
         excerpt = np.concatenate([altered(rng, prompt, 1), pause(98)])
         detector(filed(excerpt, f"a{n}", "key", frame_count=1_875, anchor_keys=rng.bytes(4 * 70)))
+    assert detector.kinds == {"background"}
+
+
+@fails_without(neighbour_share=1)
+def test_long_calls_that_share_a_prompt_and_one_distant_key_are_not_copies():
+    """Of each call's 70 keys, the first three are the prompt's. The last is the same by chance."""
+    rng, detector = new_rng(), Detector()
+    prompt, prompt_keys, chance_key = phrase(rng, 30), rng.bytes(4 * 3), rng.bytes(4)
+    for n in range(6):
+        excerpt = np.concatenate([altered(rng, prompt, 1), phrase(rng, 98)])
+        keys = prompt_keys + rng.bytes(4 * 66) + chance_key
+        detector(filed(excerpt, f"a{n}", "key", frame_count=1_875, anchor_keys=keys))
     assert detector.kinds == {"background"}
 
 
@@ -124,6 +151,13 @@ def test_two_callers_who_hear_a_long_prompt_are_no_replay():
         assert not at_new_accounts(after(prompt, 10 * n + k, 5) for k in range(2)).kinds
 
 
+@fails_without(longest_prompt_frames=HUGE)
+def test_nine_seconds_of_a_recording_are_a_replay_even_after_eight_of_new_speech():
+    copies = probes(voice(1, 9), 2)
+    calls = [np.concatenate([voice(100 + n, 8), x]) for n, x in enumerate(copies)]
+    assert findings_from_calls(calls, "a") == {"replay"}
+
+
 def findings_across_accounts(clips):
     detector = Detector()
     for n, clip in enumerate(clips):
@@ -140,6 +174,15 @@ def test_the_edges_of_a_prompt_with_no_shared_waveform_do_not_make_short_answers
     assert findings_across_accounts(map(np.concatenate, clips)) == {"background"}
 
 
+@fails_without(path_trim=0)
+def test_the_pause_after_a_prompt_is_not_shared_audio_even_if_the_answers_begin_alike():
+    """The path crosses the pause to one frame that agrees. Untrimmed, it spans most of a call."""
+    rng = new_rng()
+    prompt, onset = phrase(rng, 30), phrase(rng, 1)
+    clips = [[altered(rng, prompt, 1), pause(40), onset, phrase(rng, 40)] for _ in range(6)]
+    assert findings_across_accounts(map(np.concatenate, clips)) == {"background"}
+
+
 @fails_without(own_speech_bands=1)
 def test_a_recording_with_only_a_cough_and_silence_after_it_is_not_a_prompt():
     rng = new_rng()
@@ -148,7 +191,7 @@ def test_a_recording_with_only_a_cough_and_silence_after_it_is_not_a_prompt():
     assert findings_across_accounts(map(np.concatenate, clips)) == {"probing"}
 
 
-@fails_without(clean_agreement=0)
+@fails_without(clean_agreement=0, tail_share=0)
 def test_a_rooms_tail_is_not_taken_for_the_callers_own_speech():
     """Each copy has been through another room, which blurs it and leaves a tail of its own."""
     rng = new_rng()
@@ -208,6 +251,21 @@ def test_a_prompt_is_still_a_prompt_when_five_callers_in_a_row_are_rejected():
     assert findings_from_a_shared_sound(10 * [True] + 5 * [False] + 10 * [True]) == {"background"}
 
 
+@fails_without(prompt_decisions=12)
+def test_rejected_probes_are_caught_even_if_every_fifth_query_with_their_sound_is_accepted():
+    """No twelve decisions in a row are all rejections, so the run is longer than that."""
+    assert "probing" in findings_from_a_shared_sound(6 * [True, False, False, False, False])
+
+
+@fails_without(prompt_decisions=HUGE)
+def test_a_prompt_that_every_caller_hears_keeps_only_its_latest_decisions():
+    rng, prompt = new_rng(), Sound(1, b"")
+    for n in range(100):
+        query = filed(phrase(rng, 8), f"a{n}", accepted=True).posting.query
+        prompt = prompt.heard_in([query], query.time_ms, rules(), are_copies=False)
+    assert 0 < len(prompt.decided) <= 32
+
+
 def in_stereo(callers, other_parties):
     return [np.stack(pair, axis=1) for pair in zip(callers, other_parties, strict=True)]
 
@@ -216,6 +274,29 @@ def in_stereo(callers, other_parties):
 def test_a_prompt_on_the_other_channel_pages_nobody():
     calls = in_stereo([voice(100 + n) for n in range(4)], probes(voice(1), 4))
     assert findings_from_calls(calls) <= {"background"}
+
+
+@fails_without(channel_keys=1)
+def test_a_prompt_on_the_other_channel_pages_nobody_when_the_callers_have_one_key_in_common():
+    """The callers say one passphrase. Each signature is of the prompt's channel alone."""
+    rng, detector = new_rng(), Detector()
+    prompt, prompt_keys, passphrase_key = phrase(rng), rng.bytes(4 * 8), rng.bytes(4)
+    for n in range(4):
+        caller = ChannelKeys(passphrase_key + rng.bytes(4 * 7), loudest_hash=n)
+        channels = caller, ChannelKeys(prompt_keys, loudest_hash=100 + n)
+        detector(filed(altered(rng, prompt, 1), f"a{n}", "key", channel_keys=channels))
+    assert detector.kinds <= {"background"}
+
+
+@fails_without(same_talker_share=1)
+def test_probes_that_two_microphones_pick_up_are_mostly_caught_across_accounts():
+    """The far microphone hears another room each time, so few of its keys come again."""
+    rng, caught = new_rng(), 0
+    for n in range(30):
+        near = probes(voice(n), 3)
+        far = [effects.room(x, 0.1, rng, direct_db=5) for x in near]
+        caught += "probing" in findings_from_calls(in_stereo(near, far))
+    assert caught >= 23
 
 
 @fails_without(Switch(classify, "_has_an_unaltered_channel", lambda *_: False))

@@ -2,19 +2,22 @@
 
 import functools
 from collections import defaultdict
+from unittest import mock
 
 import numpy as np
 
 from dejavox.audio import effects
+from dejavox.audio.decode import decode
+from dejavox.features import signature
 from dejavox.features.analysis import analyse
 from dejavox.lab import disguises
 from dejavox.lab.corpus import distinct, read_corpus
 from dejavox.matching import local_dtw, pitch_shift
 from dejavox.thresholds import DEFAULT
 from tests.detect.rules.switches import HUGE, fails_without
-from tests.detect.rules.traffic import Detector, new_rng, voice
+from tests.detect.rules.traffic import Detector, new_rng, rules, voice
 from tests.support import need
-from tests.support.speech import CORPUS
+from tests.support.speech import CORPUS, manifest
 
 
 def kinds_from(clips, accepted=False):
@@ -35,7 +38,25 @@ def test_moving_the_pitch_back_recovers_most_of_a_faster_copys_score():
     assert pitch_shift.scores(slow, fast, DEFAULT).in_order > itself / 3
 
 
-@fails_without(shift_gain=HUGE, shifted_copies=HUGE)
+@fails_without(clear_sign=0)
+def test_the_bands_that_are_marked_at_another_pitch_are_seldom_wrong():
+    """Each copy is faster by two pitch steps. A wrong band costs more than a right one earns."""
+    speed, wrong, marked = np.exp(0.06), 0, 0
+    for n in range(24):
+        slow, fast = (analyse(x).clip.signature for x in (voice(n), effects.speed(voice(n), speed)))
+        with mock.patch.object(local_dtw, "score_in_any_order") as score:
+            pitch_shift.scores(slow, fast, rules().thresholds)
+        at_each_pitch, _ = score.call_args.args
+        signs, mask, _ = local_dtw.expand(signature.words(fast))[:, :50]
+        same_moments = np.rint(speed * np.arange(50)).astype(int)
+        moved_signs, moved_mask, _ = at_each_pitch[len(at_each_pitch) // 2 + 2][:, same_moments]
+        both = mask & moved_mask
+        wrong += np.unpackbits(((signs ^ moved_signs) & both).view(np.uint8)).sum()
+        marked += np.unpackbits(both.view(np.uint8)).sum()
+    assert wrong / marked < 0.133
+
+
+@fails_without(shift_gain=HUGE, shifted_copies=HUGE, shift_steps=0)
 def test_rejected_copies_at_different_speeds_are_probing():
     assert kinds_from(at_speeds((0.9, 0.96, 1.1, 1.03))) == {"probing"}
 
@@ -63,6 +84,16 @@ def test_three_repeats_with_one_tune_at_different_pitches_are_not_enough():
 
 def test_rejected_calls_that_are_no_copies_page_nobody():
     assert not kinds_from(voice(n, 1.2) for n in range(10))
+
+
+@fails_without(shift_frames=HUGE)
+def test_a_rejected_caller_who_says_a_new_long_sentence_each_time_pages_nobody():
+    """In enough of one person's speech, most frames have a likeness somewhere."""
+    paths = defaultdict(dict)
+    for row in manifest("sentences"):
+        paths[row["speaker"]][row["recording"]] = CORPUS / row["path"]
+    for own in paths.values():
+        assert not kinds_from(decode(path.read_bytes()) for path in list(own.values())[:10])
 
 
 @functools.cache
