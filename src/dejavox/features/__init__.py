@@ -1,4 +1,4 @@
-"""Samples to features: FBANK, Ad-LSH, anchored keys, the signature and the waveform sketch.
+"""Feature extraction: FBANK, Ad-LSH, anchored keys, the signature and the waveform sketch.
 
 Begin with `analysis.py`, which calls the rest.
 """

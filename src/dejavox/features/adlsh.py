@@ -4,10 +4,11 @@ from dejavox.features.fbank import Frames
 
 
 def ad_lsh(fbank: Frames) -> str:
-    """One character a band: 1 where the band's mean, once scaled to ±1, is not negative.
+    """Hash a clip's FBANK to a bit string with one character for each band.
 
-    Scaling is linear, so that is where the mean is at least midway between the band's extremes.
-    A constant band, for which the paper divides by zero, gives 1.
+    A bit is 1 where the band's mean, once scaled to ±1, is not negative. Scaling is linear, so that
+    is where the mean is at least midway between the band's extremes. A constant band, for which the
+    paper divides by zero, gives 1.
     """
     midway = (fbank.min(axis=0).astype(float) + fbank.max(axis=0)) / 2
     bits = fbank.mean(axis=0, dtype=float) >= midway

@@ -1,4 +1,4 @@
-"""Everything that `default` takes from one mono signal, in the order in which it is worked out."""
+"""The `default` profile's feature extraction pipeline for one mono signal."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from dejavox.thresholds import DEFAULT, Thresholds
 
 class Analysis(NamedTuple):
     speech: Speech
-    """What the anchored keys are made from."""
+    """The input from which the anchored keys are computed."""
     clip: Clip
 
 

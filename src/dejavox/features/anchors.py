@@ -1,4 +1,4 @@
-"""Anchored keys: hashes of the stretches of a clip that the content itself picks.
+"""Anchored keys: locality-sensitive hashes of windows that a clip's own content selects.
 
 A window of 0.7 s slides over the clip's harmonic pattern. Secret random projections turn each
 window into several vectors, and the index and sign of a vector's largest element are one *symbol*,
@@ -49,7 +49,11 @@ class Anchor(NamedTuple):
 
 
 def projections(secret: bytes) -> NDArray[np.float32]:
-    """Gaussian matrices of shape (lags, bands, features), from SHAKE so that they never change."""
+    """Derive the Gaussian projection matrices from a secret.
+
+    The shape is (lags, bands, features). The random bits come from SHAKE, so that a secret's
+    matrices never change.
+    """
     shape = (len(_LAGS), _BANDS, _FEATURES + _SYMBOLS)
     stream = hashlib.shake_256(b"dejavox anchors\0" + secret).digest(2 * int(np.prod(shape)))
     uniform = (np.frombuffer(stream, "<u2") + 0.5) / 2**16
@@ -57,7 +61,10 @@ def projections(secret: bytes) -> NDArray[np.float32]:
 
 
 def anchors(energies: Frames, level: float, matrices: NDArray[np.float32]) -> list[Anchor]:
-    """A clip's anchors in time order. `level` is the loudness of its speech, over all bands."""
+    """Find a clip's anchors, in time order.
+
+    `level` is the loudness of its speech, summed over all bands.
+    """
     blocks = _block_features(_pattern(energies), matrices, _SYMBOLS)
     floor = np.float32(_PEAK_FLOOR * level / energies.shape[1])
     peak_blocks = _block_features(_pattern(energies + floor), matrices, sum(PEAK_FAMILIES))
@@ -72,7 +79,10 @@ def _pattern(energies: Frames) -> Frames:
 
 @compiled
 def _compressed(z: Frames) -> Frames:
-    """Each frame is scaled down by the root of its size, so that no few frames decide a key."""
+    """Compress the dynamic range in place, so that a few strong frames cannot decide a key.
+
+    Each frame is divided by `sqrt(norm + 1)`.
+    """
     for frame in z:
         power = np.float32(0)
         for level in frame:
@@ -96,7 +106,10 @@ def _pick(
 def _strongest(
     peaks: NDArray[np.float32], rms: NDArray[np.float32], first: int, size: int
 ) -> list[int]:
-    """The blocks at which that many symbols, from the `first` on, together win most clearly."""
+    """Find the blocks at which a key's symbols together win most clearly.
+
+    The key consists of `size` symbols, starting at index `first`.
+    """
     strength = peaks[:, first : first + size].sum(axis=1) / (rms + 0.3 * rms.max() + 1e-9)
     weakest, found, last = _WEAKEST * strength.max(), [], -_REACH_BLOCKS - 1
     for block in range(len(strength)):
@@ -110,10 +123,11 @@ def _strongest(
 
 @compiled
 def _block_features(z: Frames, matrices: NDArray[np.float32], symbols: int) -> NDArray[np.float32]:
-    """Shape (blocks, symbols, features): how projections of `z` turn from frame to later frame.
+    """Compute features that measure how projections of `z` rotate from a frame to a later one.
 
-    With u = Gz, feature k of symbol s is u[t,k] u[t+lag,k+s+1] - u[t,k+s+1] u[t+lag,k]. It is
-    antisymmetric in time, so a voice's average spectrum adds nothing to it.
+    The result has shape (blocks, symbols, features). With u = Gz, feature k of symbol s is
+    u[t,k] u[t+lag,k+s+1] - u[t,k+s+1] u[t+lag,k]. It is antisymmetric in time, so a voice's
+    average spectrum adds nothing to it.
     """
     frames = len(z)
     blocks = np.zeros(((frames + _BLOCK - 1) // _BLOCK, symbols, _FEATURES), np.float32)
@@ -138,7 +152,10 @@ def _block_features(z: Frames, matrices: NDArray[np.float32], symbols: int) -> N
 def _symbols(
     blocks: NDArray[np.float32], window: NDArray[np.float32]
 ) -> tuple[NDArray[np.uint8], NDArray[np.float32], NDArray[np.float32]]:
-    """For each pooled window: every symbol, the size of its winning feature, and the RMS."""
+    """Pool the blocks under a sliding window, and compute the symbols at each position.
+
+    Returns the symbols, the magnitude of each symbol's winning feature, and each window's RMS.
+    """
     count, width = blocks.shape[:2]
     flat = blocks.reshape(count, -1)
     symbols = np.zeros((count, width), np.uint8)

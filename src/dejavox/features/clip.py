@@ -1,4 +1,4 @@
-"""What `default` keeps of a clip, or of a stretch of one: its signature and its sketch."""
+"""The features that the `default` profile stores for a clip or excerpt: signature and sketch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,10 @@ from dejavox.features.sketch import HAS_SIGNS, SIGN_BYTES, Sketch
 class Clip(NamedTuple):
     signature: Signature
     sketch: Sketch = b""
-    """Empty for what format 1 stored, whose frames all count as loud speech with no signs."""
+    """The waveform sketch.
+
+    It is empty for a clip stored in format 1, whose frames all count as loud speech with no signs.
+    """
 
     @property
     def frame_count(self) -> int:
@@ -26,16 +29,16 @@ class Clip(NamedTuple):
 
     @property
     def is_voice(self) -> NDArray[np.bool_]:
-        """For each frame, whether it is voiced, and loud enough to be the caller's."""
+        """Whether each frame is voiced and loud enough to be the caller's."""
         return ~(self._flags & (sketch.UNVOICED | sketch.FAINT)).astype(bool)
 
     @property
     def voiced_bands(self) -> int:
-        """How much speech the clip holds: the marked bands of its voiced frames."""
+        """The amount of speech in the clip, counted as marked bands in its voiced frames."""
         return 4 * int(np.bitwise_count(signature.words(self.signature)[self.voiced, 4]).sum())
 
     def cut(self, centre: int, frames: int) -> "Clip":
-        """Up to `frames` frames, as nearly centred on frame `centre` as the ends allow."""
+        """Extract up to `frames` frames, centred on frame `centre` as far as the ends allow."""
         start = self.start_of_cut(centre, frames)
         return self.part(start, start + frames)
 
@@ -54,7 +57,7 @@ class Clip(NamedTuple):
         )
 
     def blank(self, start: int, stop: int) -> "Clip":
-        """A copy in which those frames match nothing."""
+        """Return a copy in which frames `start:stop` are masked, so that they match nothing."""
         count = self.frame_count
         start, stop = max(start, 0), min(stop, count)
         flags = self._flags.copy()
@@ -69,7 +72,7 @@ class Clip(NamedTuple):
         return np.frombuffer(self.sketch or bytes(self.frame_count), np.uint8, self.frame_count)
 
     def _signs_offset(self, frame: int) -> int:
-        """Where in the sketch the signs of this frame and later ones begin."""
+        """Return the byte offset in the sketch at which the signs from `frame` onwards begin."""
         return self.frame_count + SIGN_BYTES * int(
             np.count_nonzero(self._flags[:frame] >= HAS_SIGNS)
         )

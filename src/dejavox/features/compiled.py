@@ -1,4 +1,4 @@
-"""The one way that inner loops are compiled."""
+"""Numba helpers: the decorator that compiles every inner loop, and a popcount intrinsic."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -23,4 +23,4 @@ def _ctpop(context: Any, word: Any) -> Any:
 
 
 popcount = cast(Callable[[Any], int], intrinsic(_ctpop))
-"""The number of set bits in an integer, for compiled code alone."""
+"""Count the set bits in an integer. Only compiled code can call this."""

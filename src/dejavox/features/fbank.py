@@ -12,7 +12,7 @@ from dejavox.features.compiled import compiled
 from dejavox.features.narrowband import Narrowband, narrowband
 
 Frames = NDArray[np.float32]
-"""Shape (frames, bands)."""
+"""A value for each frame and band, with shape (frames, bands)."""
 
 WINDOW = 2048
 HOP = 512
@@ -33,9 +33,10 @@ def fbank(samples: Samples) -> Frames:
 
 
 def telephone_fbank(samples: Narrowband) -> Frames:
-    """Linear energy in 64 bands from 120 to 3,600 Hz, where telephone and wideband copies agree.
+    """Compute linear energies in 64 mel bands from 120 to 3,600 Hz.
 
-    Frames are 128 ms long and 32 ms apart. The first two and the last two overhang the clip.
+    Telephone and wideband copies agree in that range. Frames are 128 ms long and 32 ms apart. The
+    first two and the last two extend beyond the ends of the clip.
     """
     return _energies(samples, _NARROWBAND_HANN, *_filters(*_TELEPHONE_HZ, TELEPHONE_BANDS))
 
@@ -45,7 +46,7 @@ def telephone_centres_hz() -> NDArray[np.float64]:
 
 
 def paper_fbank(samples: Samples) -> Frames:
-    """The paper's: natural logs of 32 bands up to 8 kHz, for whole frames only."""
+    """Compute the paper's FBANK: natural logs of 32 bands up to 8 kHz, for whole frames only."""
     energies = _energies(samples, _HANN, *_filters(0, RATE / 2, PAPER_BANDS))
     logs: Frames = np.log(energies[_OVERHANG_FRAMES:-_OVERHANG_FRAMES] + np.float32(1e-10))
     return logs
@@ -65,7 +66,10 @@ def _energies(
 
 @compiled
 def windowed(samples: Samples, window: Samples, hop: int, first: int, count: int) -> Frames:
-    """That many frames, from frame `first` on. Frame `t` is centred on sample `t * hop`."""
+    """Cut `count` windowed frames from the samples, starting at frame `first`.
+
+    Frame `t` is centred on sample `t * hop`.
+    """
     frames = np.empty((count, len(window)), np.float32)
     for t in range(count):
         start = (first + t) * hop - len(window) // 2
@@ -80,7 +84,11 @@ def windowed(samples: Samples, window: Samples, hop: int, first: int, count: int
 
 @functools.cache
 def _filters(low_hz: float, high_hz: float, bands: int) -> tuple[Frames, NDArray[np.intp]]:
-    """Unit-area triangles of shape (bands, bins), and each one's first and last-plus-one bin."""
+    """Build the mel filter bank.
+
+    Returns unit-area triangular filters of shape (bands, bins), and each filter's start and stop
+    bin (the stop is exclusive).
+    """
     low, centre, high = np.hsplit(sliding_window_view(_edges(low_hz, high_hz, bands), 3), 3)
     bins = np.fft.rfftfreq(WINDOW, 1 / RATE)
     spans = np.searchsorted(bins, np.hstack([low, high]))
@@ -107,7 +115,10 @@ def _hertz(mel: NDArray[np.float64]) -> NDArray[np.float64]:
 
 @compiled
 def _filter(spectrum: Frames, weights: Frames, spans: NDArray[np.intp], out: Frames) -> None:
-    """Power, then a sparse product. The dense one would wake BLAS's threads on every query."""
+    """Apply the mel filters to each frame's power spectrum, writing the energies to `out`.
+
+    The matrix product is sparse, because a dense one would wake BLAS's threads on every query.
+    """
     power = np.empty(weights.shape[1], np.float32)
     for t in range(len(spectrum)):
         parts = spectrum[t]

@@ -1,4 +1,7 @@
-"""The `default` profile's view of a clip: its harmonic pattern, free of gain and equalisation."""
+"""Speech detection and the harmonic pattern, which is independent of gain and equalisation.
+
+Both belong to the `default` profile.
+"""
 
 from typing import NamedTuple
 
@@ -9,27 +12,27 @@ from dejavox.features.compiled import compiled
 from dejavox.features.fbank import Frames
 from dejavox.thresholds import DEFAULT, Thresholds
 
-# A band's steady noise is the level that it stays under for this share of the time.
+# A band's stationary noise level is estimated as this quantile of its energy over time.
 _NOISE_QUANTILE = 0.3
-# Voicing is judged up to 2,200 Hz, where the bands are narrow enough to part a voice's harmonics.
+# Voicing is judged up to 2,200 Hz, where the bands are narrow enough to resolve harmonics.
 _VOICING_BANDS = 48
-# A voice is as loud as its 5th loudest frame, which a yelp cannot set. One word may have fewer
-# frames than that, so it is also taken to be within 12 dB of its loudest.
+# A voice's level is that of its 5th loudest frame, so that a brief shout cannot set it. One word
+# may have fewer frames than that, so the level is at most 12 dB below the loudest frame.
 _VOICE_RANK, _VOICE_RANGE = 5, 10 ** (-12 / 10)
 
 
 class Speech(NamedTuple):
-    """Each array has an entry for every frame."""
+    """The speech found in a clip. Each array has an entry for every frame."""
 
     energies: Frames
-    """With a floor added, which hides whatever is faint or is steady noise."""
+    """The FBANK energies plus a floor, which masks faint sounds and stationary noise."""
     level: float
     """The loudness of the speech: the sum of a loud frame's bands."""
     faint: NDArray[np.bool_]
-    """As far under the speech as an echo is."""
+    """Whether each frame is so far below the speech level that it could be an echo."""
     voiced: NDArray[np.bool_]
     bursts: NDArray[np.bool_]
-    """Noise that is louder than the speech. It has been taken out of `energies`."""
+    """Whether each frame is noise louder than the speech. Such frames are masked in `energies`."""
 
 
 def speech(
@@ -60,7 +63,10 @@ def speech(
 def speech_level(
     loudness: NDArray[np.float32], voiced: NDArray[np.bool_], thresholds: Thresholds
 ) -> np.float32:
-    """The loudness of one of the loudest frames, but no more than that of a voiced one."""
+    """Estimate the speech level as the loudness of one of the loudest frames.
+
+    It is capped at the loudness of the loudest voiced frame, if there is one.
+    """
     rank = min(thresholds.reference_rank, len(loudness) // 3 + 1)
     level: np.float32 = np.sort(loudness)[-rank]
     return min(level, loudness[voiced].max()) if voiced.any() else level
@@ -72,7 +78,10 @@ def _voice_level(voiced_loudness: NDArray[np.float32], level: np.float32) -> np.
 
 
 def _ripple_db(energies: Frames) -> NDArray[np.float32]:
-    """For each frame, how far its bands stand from their neighbours. Harmonics make that large."""
+    """Measure each frame's spectral ripple: how far its bands deviate from their neighbours.
+
+    Harmonics make the ripple large.
+    """
     low = energies[:, :_VOICING_BANDS]
     levels = np.log10(low + (np.float32(1e-5) * low.max(axis=1, keepdims=True) + np.float32(1e-10)))
     return _ripple_of(levels)
@@ -86,7 +95,7 @@ def _ripple_of(logs: Frames) -> NDArray[np.float32]:
 
 @compiled
 def _harmonic_frames(energies: Frames, floor: Frames) -> int:
-    """The number of frames that have three or more spectral peaks above the floor."""
+    """Count the frames that have three or more spectral peaks above the floor."""
     frames = 0
     for bands in energies:
         peaks = 0
@@ -98,9 +107,10 @@ def _harmonic_frames(energies: Frames, floor: Frames) -> int:
 
 
 def pattern(energies: Frames, *, bands: int, frames: int) -> Frames:
-    """Levels in dB, less their moving average over `bands` bands and then over `frames` frames.
+    """Compute the harmonic pattern: the levels in dB, detrended in frequency and then in time.
 
-    The first average takes away gain and the spectral envelope, and the second whatever is steady.
+    Subtracting a moving average over `bands` bands removes gain and the spectral envelope.
+    Subtracting one over `frames` frames then removes whatever is stationary.
     """
     return _detrended(np.log10(energies), bands, frames)
 
@@ -123,7 +133,10 @@ def _less_envelope(levels: Frames, bands: int) -> Frames:
 
 @compiled
 def _moving_average(rows: Frames, size: int) -> Frames:
-    """Over an odd number of rows, with the first and the last repeated beyond the ends."""
+    """Compute a centred moving average over `size` rows, where `size` is odd.
+
+    The first and last rows are repeated beyond the ends.
+    """
     last, averages, sums = len(rows) - 1, np.empty_like(rows), np.zeros(rows.shape[1])
     for t in range(-size, len(rows)):
         entering = rows[min(max(t + size // 2, 0), last)]

@@ -1,4 +1,7 @@
-"""The signal at 8 kHz. `default` looks only below 3,600 Hz, so this halves its STFTs' cost."""
+"""Downsampling to 8 kHz.
+
+The `default` profile looks only below 3,600 Hz, so this halves the cost of its STFTs.
+"""
 
 from typing import NewType
 
@@ -9,7 +12,10 @@ from dejavox.audio import Samples
 from dejavox.features.compiled import compiled
 
 Narrowband = NewType("Narrowband", Samples)
-"""At twice the amplitude, so that a window of half as many samples has the same spectrum."""
+"""Samples at 8 kHz.
+
+The amplitude is doubled, so that a window of half as many samples has the same spectrum.
+"""
 
 RATE = audio.RATE // 2
 

@@ -1,4 +1,4 @@
-"""A second STFT, of 32 ms frames every 16 ms, which follows what FBANK's long frames smear."""
+"""An STFT with 32 ms frames every 16 ms, to resolve changes that FBANK's long frames smear."""
 
 from typing import NamedTuple
 
@@ -18,20 +18,20 @@ HANN = np.hanning(WINDOW + 1)[:-1].astype(np.float32)
 _TELEPHONE_BINS = 116
 # Frames transformed at once: the work stays in the CPU's cache however long the clip is.
 _BLOCK = 192
-# A bin's steady noise is the power that it stays under for this share of the time.
+# A bin's stationary noise power is estimated as this quantile of its power over time.
 _NOISE_QUANTILE = 0.15
-# That is measured on every fourth frame, which is as good and four times as quick.
+# The quantile is taken over every fourth frame, which is as accurate and four times as fast.
 _NOISE_STRIDE = 4
 
 
 class ShortSpectra(NamedTuple):
-    """Up to 3,600 Hz. Frame `2t` is centred where FBANK's frame `t` is."""
+    """A clip's short STFT, up to 3,600 Hz. Frame `2t` has the same centre as FBANK's frame `t`."""
 
     bins: NDArray[np.complex64]
     power: NDArray[np.float32]
-    """Both have shape (frames, bins)."""
+    """The squared magnitude of `bins`. Both have shape (frames, bins)."""
     noise: NDArray[np.float32]
-    """Each bin's steady power."""
+    """Each bin's stationary noise power."""
 
 
 def short_stft(samples: Narrowband) -> ShortSpectra:
@@ -47,7 +47,10 @@ def short_stft(samples: Narrowband) -> ShortSpectra:
 
 @compiled
 def sustained_frames(power: NDArray[np.float32], frames: int, range_db: float) -> NDArray[np.bool_]:
-    """For each FBANK frame, whether most of it is within that range of its loudest moment."""
+    """Flag the FBANK frames that hold a sustained sound rather than a click.
+
+    A frame is sustained if most of its short frames are within `range_db` of the loudest of them.
+    """
     loudness, sustained = np.zeros(len(power), np.float32), np.zeros(frames, np.bool_)
     for t in range(len(power)):
         for k in range(power.shape[1]):

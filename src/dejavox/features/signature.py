@@ -18,7 +18,7 @@ from dejavox.features.fbank import Frames
 Signature: TypeAlias = bytes
 
 SignatureWords = NDArray[np.uint16]
-"""Shape (frames, 5): four words of signs, and one of marks."""
+"""A signature as 16-bit words, with shape (frames, 5): four words of signs and one of marks."""
 
 FRAME_BYTES = 10
 BIT_OF_BAND = np.arange(64).reshape(4, 16).T.ravel()
@@ -29,7 +29,7 @@ _MARKED_DB = 0.2
 
 
 def signature(energies: Frames) -> Signature:
-    """From 64 bands of energies that have had their floor added."""
+    """Compute the signature from 64-band energies to which the floor has already been added."""
     pattern = harmonics.pattern(energies, bands=_ENVELOPE_BANDS, frames=_TREND_FRAMES)
     return _pack(pattern).tobytes()
 
@@ -58,14 +58,17 @@ def frame_count(packed: Signature) -> int:
 
 
 def blank(packed: Signature, start: int, stop: int) -> Signature:
-    """A copy in which those frames have no marks, and so match nothing."""
+    """Return a copy in which frames `start:stop` have no marks, and so match nothing."""
     frames = words(packed).copy()
     frames[max(start, 0) : stop] = 0
     return frames.tobytes()
 
 
 def unpack(packed: Signature) -> NDArray[np.int8]:
-    """Shape (frames, 64), in the order of the bits: 1 or -1 for a marked band, and else 0."""
+    """Unpack a signature to 1 or -1 for each marked band, and 0 for each unmarked one.
+
+    The shape is (frames, 64), with the columns in bit order rather than band order.
+    """
     bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little").view(np.int8)
     planes = bits.reshape(-1, 5, 16)
     return ((2 * planes[:, :4] - 1) * planes[:, 4:]).reshape(-1, 64)

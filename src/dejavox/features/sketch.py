@@ -52,7 +52,10 @@ def sketch(spectra: ShortSpectra, speech: Speech, thresholds: Thresholds) -> Ske
 def _whiten(
     bins: NDArray[np.complex64], power: NDArray[np.float32], noise: NDArray[np.float32]
 ) -> tuple[NDArray[np.complex64], NDArray[np.float32]]:
-    """The band's bins at unit size, as the spectra of a 4 kHz signal, and each frame's power."""
+    """Whiten the spectra by scaling each bin from 340 to 1,900 Hz to unit magnitude.
+
+    Returns them as the spectra of a 4 kHz signal, together with each frame's power in that range.
+    """
     whitened = np.zeros((len(bins), _HALF + 1), np.complex64)
     totals = np.zeros(len(bins), np.float32)
     for t in range(len(bins)):
@@ -69,7 +72,10 @@ def _whiten(
 def _signs(
     pieces: NDArray[np.float32], frames: NDArray[np.intp], window: NDArray[np.float32]
 ) -> NDArray[np.bool_]:
-    """Overlap-add the short frames, for those frames of the signature, which span two hops each."""
+    """Overlap-add the short frames, and return the sign of each sample in `frames`.
+
+    `frames` are indices of signature frames, which span two hops each.
+    """
     is_positive = np.empty((len(frames), 2, _HALF), np.bool_)
     for n, t in enumerate(frames):
         for hop in range(2):

@@ -30,7 +30,7 @@ _EDGE_FRAMES = 2
 def without_tones(
     samples: Narrowband, spectra: ShortSpectra, thresholds: Thresholds
 ) -> Narrowband | None:
-    """The samples with every tone faded to silence, or None if there is no tone.
+    """Return the samples with every tone faded to silence, or None if there is no tone.
 
     A tone that lasts the whole clip is left alone. It is steady noise, and speech lies under it.
     """
@@ -52,7 +52,11 @@ def _tone_frames(
     most_impurity: float,
     most_drift: float,
 ) -> NDArray[np.bool_]:
-    """One frame of speech may pass by chance, so it takes two in a row, or one of a keypad's."""
+    """Flag the frames that hold a tone or overlap its edge.
+
+    One frame of speech may look like a tone by chance, so two in a row are required. A single frame
+    is enough for a pure tone at keypad frequencies.
+    """
     frames, above = len(power), np.empty(power.shape[1], np.float32)
     is_tone, was_tone, noise_total = np.zeros(frames, np.bool_), False, noise.sum()
     for t in range(frames):
@@ -78,10 +82,11 @@ def _tone_frames(
 def _steady_reach(
     bins: NDArray[np.complex64], power: NDArray[np.float32], t: int, most: float
 ) -> int:
-    """The fewest frames on each side of `t` that show it to be steady, or -1 if none do.
+    """Find the smallest reach at which frame `t` tests as steady, or -1 if there is none.
 
-    A short note leaves room only for a short reach, and a noisy one needs a long reach. A voice's
-    drift grows with the fourth power of the reach, and so does what is allowed.
+    The reach is the distance to the frames compared on each side. A short note leaves room only for
+    a short reach, and a noisy one needs a long reach. A voice's drift grows with the fourth power
+    of the reach, and so does the limit.
     """
     for reach in range(1, min(_STEADY_REACH, t, len(bins) - 1 - t) + 1):
         drift = _drift(bins, power, t, reach)
@@ -94,7 +99,7 @@ def _steady_reach(
 
 @compiled
 def _two_peaks(power: NDArray[np.float32]) -> tuple[float, int]:
-    """The power in the lobes of the two strongest peaks, and the bin of the lower one."""
+    """Return the power in the lobes of the two strongest peaks, and the bin of the lower one."""
     first = second = _LOWEST_TONE_BIN
     for k in range(_LOWEST_TONE_BIN, len(power)):
         if power[k] > power[first]:
@@ -111,9 +116,10 @@ def _two_peaks(power: NDArray[np.float32]) -> tuple[float, int]:
 
 @compiled
 def _drift(bins: NDArray[np.complex64], power: NDArray[np.float32], t: int, reach: int) -> float:
-    """From 0 if every bin's phase turns as far after frame `t` as before it, to 1 for noise.
+    """Measure the frequency drift around frame `t`, from 0 for a steady tone to 1 for noise.
 
-    Bins weigh by their power to the 3/4, so that a voice's weaker harmonics count too.
+    It is 0 if every bin's phase advances as much after frame `t` as before it. Bins are weighted by
+    their power to the 3/4, so that a voice's weaker harmonics count too.
     """
     strongest = power.max()
     drift, weights, scale = np.float32(0), np.float32(1e-20), np.float32(1) / strongest

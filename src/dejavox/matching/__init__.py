@@ -1,1 +1,1 @@
-"""Whether one clip is a copy of another, judged from their features alone."""
+"""Comparisons that decide from their features alone whether one clip is a copy of another."""

@@ -1,4 +1,4 @@
-"""Local DTW over two signatures: the stretch on which they agree best, in microseconds a pair.
+"""Local DTW, which finds the stretch where two signatures agree best, in microseconds per pair.
 
 This is Smith and Waterman's local alignment, with DTW's steps. For new frame `i` and old frame `j`,
 
@@ -25,9 +25,9 @@ from dejavox.features import signature
 from dejavox.features.compiled import compiled, popcount
 from dejavox.features.signature import Signature, SignatureWords
 
-# The compiled loops keep scores as whole sixteenths.
+# The compiled loops hold scores as integers, in units of 1/16.
 _AGREE, _DISAGREE, MARKED, _STEP = 16, 20, 3, 36 * 16
-# A disguised copy keeps time less well, so it pays less for a step.
+# A disguised copy's timing is less exact, so its penalty for an off-diagonal step is lower.
 _LOOSE_STEP = 16 * 16
 _FRAME_BITS = 24
 
@@ -48,11 +48,11 @@ class Alignment(Struct, frozen=True):
     score: float
     new: _Words
     old: _Words
-    """The path: at step `k`, frame `new[k]` lies against frame `old[k]`."""
+    """The path: at step `k`, frame `new[k]` is aligned with frame `old[k]`."""
     running: _Words
-    """The score so far at each step, in sixteenths."""
+    """The cumulative score at each step, in units of 1/16."""
     agreement: float
-    """Along the path, from 1 for equal frames to 0 for unrelated ones."""
+    """The agreement of signs along the path, from 1 for equal frames to 0 for unrelated ones."""
     share: float
     """The share of the old signature's marked bands that the path spans."""
 
@@ -65,25 +65,34 @@ def peaks(new: Signature, olds: Sequence[Signature]) -> list[Peak]:
 
 
 def align(new: Signature, old: Signature) -> Alignment:
-    """The same DTW, with its path. Memory is the product of the lengths, so cut long clips."""
+    """Align two signatures by local DTW, and return the best path with its score.
+
+    Memory grows with the product of the lengths, so cut long clips first.
+    """
     path, agreement, share = _align(signature.words(new), signature.words(old))
     score = float(path[2, -1]) / _AGREE if path.size else 0.0
     return Alignment(score, path[0], path[1], path[2], agreement, share)
 
 
 def score_of_best_frames(versions: _Words, old: Signature) -> float:
-    """The score if the path may take each new frame from any version of it."""
+    """Compute the local DTW score when the path may take each new frame from any of `versions`."""
     return _score_of_best_frames(versions, signature.words(old)) / _AGREE
 
 
 def score_in_any_order(versions: _Words, old: Signature) -> float:
-    """The score if each old frame may lie against any frame of one version, or against none."""
+    """Compute the score of the best of `versions`, ignoring the order of the frames.
+
+    Each old frame may be paired with any frame of that one version, or with none.
+    """
     return _score_in_any_order(versions, signature.words(old)) / _AGREE
 
 
 @compiled
 def expand(frames: SignatureWords) -> _Words:
-    """Shape (3, frames): the signs, their mask, and what each frame pays for its marked bands."""
+    """Convert a signature to the 64-bit words that the DTW loops read.
+
+    The shape is (3, frames): the signs, their mask, and each frame's penalty for its marked bands.
+    """
     words = np.empty((3, len(frames)), np.int64)
     for t, frame in enumerate(frames):
         signs, mask = np.int64(0), np.int64(0)
@@ -112,7 +121,7 @@ def _advance(
         disagree = popcount((signs[i] ^ sign) & both)
         cell = _AGREE * popcount(both) - (_AGREE + _DISAGREE) * disagree - costs[i] - cost
         out[i] = score = max(0, cell + diagonal[i], max(cell + before[i], level[i]) - step)
-        # The frame rides in the low bits of the score, because an argmax would not vectorise.
+        # The frame index is packed into the score's low bits, because argmax would not vectorise.
         best = max(best, (score << _FRAME_BITS) - i)
     frame = -best & (1 << _FRAME_BITS) - 1
     return (best + frame) >> _FRAME_BITS, frame
@@ -120,7 +129,10 @@ def _advance(
 
 @compiled
 def _peaks(new_frames: SignatureWords, old_frames: SignatureWords, lengths: _Words) -> _Words:
-    """Shape (olds, 3): the fields of each `Peak`. The old signatures lie end to end."""
+    """Find the peak of the new signature against each of the concatenated old signatures.
+
+    The result has shape (olds, 3), and each row holds the fields of a `Peak`.
+    """
     new, old = expand(new_frames), expand(old_frames)
     found = np.zeros((len(lengths), 3), np.int64)
     before, after = np.zeros(len(new_frames) + 2, np.int64), np.zeros(len(new_frames) + 2, np.int64)

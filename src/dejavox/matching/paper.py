@@ -1,4 +1,4 @@
-"""How the `paper` profile compares two clips: FastDTW on log FBANK."""
+"""The `paper` profile's comparison of two clips: FastDTW on log FBANK."""
 
 import numpy as np
 from fastdtw import fastdtw
@@ -8,15 +8,16 @@ from dejavox.features.fbank import PAPER_BANDS, Frames
 
 
 def distance(a: bytes, b: bytes) -> float:
-    """With L2 frame costs, and per frame of both clips."""
+    """Compute the FastDTW distance with L2 frame costs, divided by both clips' total frames."""
     x, y = _frames(a), _frames(b)
     return float(fastdtw(x, y, dist=2)[0]) / (len(x) + len(y))
 
 
 def is_similar(a: bytes, b: bytes, threshold: float) -> bool:
-    """FastDTW's path can only cost more than the best one.
+    """Return whether the FastDTW distance between two clips is at most `threshold`.
 
-    So a compiled exact pass rules most pairs out first, and never changes an answer.
+    Exact DTW is a lower bound on FastDTW's cost. So a compiled exact pass rules most pairs out
+    first, and never changes an answer.
     """
     x, y = _frames(a), _frames(b)
     # The margin covers rounding: the bound is summed in single precision.

@@ -1,4 +1,4 @@
-"""Scores two signatures as if one could be moved in pitch, and then also as if it were reordered.
+"""Signature scores that allow for a pitch shift, with the frames in order or reordered.
 
 A change of speed moves every harmonic, so the local DTW sees little of a copy whose speed wavers,
 and only one piece of a copy that has been reordered. Undoing that recovers much of its score. A
@@ -23,9 +23,9 @@ _LOG_STEP = 0.03
 
 class Scores(NamedTuple):
     in_order: float
-    """Each frame may move by its own amount."""
+    """The score with the frames in order, where each frame may have its own pitch shift."""
     in_any_order: float
-    """Every frame moves by the same amount."""
+    """The score with the frames in any order, where all frames have the same pitch shift."""
 
 
 def scores(new: Signature, old: Signature, thresholds: Thresholds) -> Scores:
@@ -40,7 +40,11 @@ def scores(new: Signature, old: Signature, thresholds: Thresholds) -> Scores:
 
 @functools.cache
 def _sources(steps: int) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-    """Shape (ratios, bits, 2): the two bits that each bit is read from, and their weights."""
+    """Build the interpolation table that shifts a frame's pitch by each ratio.
+
+    Returns the two source bits of each output bit, and their weights. Both arrays have shape
+    (ratios, bits, 2).
+    """
     centres, bands = telephone_centres_hz(), np.arange(TELEPHONE_BANDS)
     ratios = np.exp(_LOG_STEP * np.arange(-steps, steps + 1))
     at = np.interp(centres / ratios[:, None], centres, bands, left=-1, right=-1)
@@ -57,7 +61,10 @@ def _moved(
     weights: NDArray[np.float64],
     clear_sign: float,
 ) -> NDArray[np.int64]:
-    """Shape (ratios, 3, frames): the frames at each pitch, as `local_dtw.expand` gives them."""
+    """Shift the frames' pitch by each ratio.
+
+    The result has shape (ratios, 3, frames), with each version in the format of `local_dtw.expand`.
+    """
     words = np.empty((len(sources), 3, len(frames)), np.int64)
     for ratio in range(len(sources)):
         for t, frame in enumerate(frames):

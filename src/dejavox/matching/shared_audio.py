@@ -1,4 +1,4 @@
-"""What two clips share, and whether that is the callers' speech or only something beside it."""
+"""Finds the audio that two clips share, and tells the callers' speech from other shared sounds."""
 
 from typing import NamedTuple
 
@@ -22,10 +22,10 @@ class Overlap(NamedTuple):
     agreement: float
     has_same_waveform: bool
     voice_share: float
-    """How much of what agrees is the callers' own voices, and not an echo or a noise."""
+    """The fraction of the agreement that comes from the callers' voices, not echo or noise."""
 
     def reaches(self, score: float) -> bool:
-        """Whether the signatures score that much, or the waveforms leave no doubt."""
+        """Return whether the signatures score at least `score`, or the waveforms match."""
         return self.score >= score or self.has_same_waveform
 
 
@@ -36,7 +36,7 @@ class Remainder(NamedTuple):
     old: Clip
     shared_frames: int
     agreement: float
-    """Between what is left, at the lag of what was shared."""
+    """The agreement between the remaining frames, aligned at the lag of the shared audio."""
 
 
 def overlap(new: Clip, old: Clip, thresholds: Thresholds) -> Overlap:
@@ -70,7 +70,11 @@ def overlap(new: Clip, old: Clip, thresholds: Thresholds) -> Overlap:
 
 
 def without(clip: Clip, sound: Clip, thresholds: Thresholds) -> Clip:
-    """`clip`, blanked only where `sound` is heard: half of a prompt must not hide what follows."""
+    """Return `clip` with the frames that match `sound` blanked.
+
+    Only the matching frames are blanked, so that half of a prompt does not hide the speech after
+    it.
+    """
     for _ in range(thresholds.prompt_parts):
         (peak,) = local_dtw.peaks(clip.signature, [sound.signature])
         if peak.score < thresholds.alike_score:
@@ -102,7 +106,10 @@ def remainder(new: Clip, old: Clip, shared: Overlap, thresholds: Thresholds) -> 
 def past_noises(
     new: Clip, old: Clip, shared: Overlap, thresholds: Thresholds
 ) -> tuple[Clip, Clip, Overlap] | None:
-    """The clips and their overlap with shared echoes and noises blanked, if they still match."""
+    """Blank the echoes and noises that two clips share, until their overlap is the callers' speech.
+
+    Returns the blanked clips and that overlap, or None if no such overlap is found.
+    """
     for _ in range(thresholds.prompt_parts):
         if shared.voice_share >= thresholds.voice_share:
             return new, old, shared
@@ -125,10 +132,11 @@ def _summarise(
     old_is_voice: NDArray[np.bool_],
     trim: float,
 ) -> tuple[int, int, int, float]:
-    """Of a path: its first and last steps that matter, its lag, and the share that voices earn.
+    """Summarise a path as its trimmed first and last steps, its lag, and its voice share.
 
-    A path runs on through silence for free, and may wander at its end. So the steps that matter
-    leave out a share `trim` of the score at each end. The lag is the one that earns most.
+    A path runs through silence at no cost, and may wander at its end. So a fraction `trim` of the
+    score is trimmed from each end. The lag is the one that contributes most to the score, and the
+    voice share is the fraction gained where both clips' frames are voice.
     """
     lags = new - old
     least, by_lag = lags.min(), np.zeros(lags.max() - lags.min() + 1)
@@ -146,7 +154,7 @@ def _summarise(
 def _share_of_both(
     new: NDArray[np.bool_], old: NDArray[np.bool_], first: int, last: int, lag: int
 ) -> float:
-    """Of those frames of the new clip, the share that are true in both, at that lag."""
+    """Return the fraction of new frames `first` to `last` that are true in both masks at `lag`."""
     frames = np.arange(max(first, lag, 0), last + 1)
     both = new[frames] & old[np.minimum(frames - lag, len(old) - 1)]
     return float(both.sum() / max(len(frames), 1))

@@ -1,7 +1,8 @@
-"""A second opinion on a close call. A copy keeps time, and a person who repeats a phrase does not.
+"""A timing check for borderline matches.
 
-The local DTW pays for every step off the diagonal, so its path is straight whatever it is given.
-This is plain DTW, whose path bends wherever that makes the frames agree better.
+A copy keeps the original's timing, and a person who repeats a phrase does not. The local DTW
+penalises every step off the diagonal, so its path is straight whatever it is given. This check uses
+plain DTW, whose path bends wherever that makes the frames agree better.
 """
 
 import numpy as np
@@ -17,10 +18,10 @@ from dejavox.thresholds import Thresholds
 def keeps_time(
     new: Signature, old: Signature, alignment: Alignment, thresholds: Thresholds
 ) -> bool:
-    """Whether the DTW path, over 1.5 s around the middle of `alignment`, is one straight line.
+    """Return whether the DTW path is straight over 1.5 s around the middle of `alignment`.
 
-    The line may slope, since an attacker may change the speed. Each step weighs as much as its
-    frames have marked bands, so that silence says nothing.
+    The line may have any slope, since an attacker may change the speed. Each step is weighted by
+    its frames' marked bands, so that silence does not count.
     """
     a, b = signature.words(new), signature.words(old)
     middle = len(alignment.new) // 2
@@ -34,9 +35,10 @@ def keeps_time(
 
 @compiled
 def _path(new_frames: SignatureWords, old_frames: SignatureWords) -> NDArray[np.float64]:
-    """Shape (steps, 3): each step's new frame, old frame and weight.
+    """Compute the plain DTW path between two signatures.
 
-    A frame is a vector of 1, -1 and 0, and a step costs the squared distance between two of them.
+    The result has shape (steps, 3): each step's new frame, old frame and weight. A frame is a
+    vector of 1, -1 and 0, and a step costs the squared distance between two of them.
     """
     new, old = expand(new_frames), expand(old_frames)
     i, j = len(new_frames), len(old_frames)
@@ -59,7 +61,7 @@ def _path(new_frames: SignatureWords, old_frames: SignatureWords) -> NDArray[np.
 
 @compiled
 def _share_on_a_line(path: NDArray[np.float64], tolerance: float) -> float:
-    """Of the path's weight, how much lies that near to its least-squares line."""
+    """Return the fraction of the path's weight within `tolerance` of its least-squares line."""
     rows, columns, weights = path[:, 0], path[:, 1], path[:, 2]
     total = max(weights.sum(), 1.0)
     rows = rows - (weights * rows).sum() / total

@@ -38,7 +38,10 @@ class Correlation(NamedTuple):
     z: float
     first: int
     last: int
-    """The first and last frame, of the new clip, of the stretch on which the waveforms agree."""
+    """The last frame of the stretch on which the waveforms agree.
+
+    Both `first` and `last` are frames of the new clip.
+    """
 
 
 def correlate(
@@ -65,9 +68,9 @@ def correlate(
 
 
 def z_by_lag(new: Clip, old: Clip, peak: Peak, thresholds: Thresholds) -> NDArray[np.float64]:
-    """The correlation itself, on the scale of `z`, at each lag of a quarter of a millisecond.
+    """Compute the cross-correlation at each lag, in steps of a quarter of a millisecond.
 
-    It is scaled so that its largest value is `z`, which allows for the peak's rival.
+    It is scaled so that its largest magnitude is `z`, which allows for the peak's rival.
     """
     (new_signs, in_new), (old_signs, in_old) = (
         _window(np.frombuffer(clip.sketch, np.uint8), clip.frame_count, end - _FRAMES_BEFORE)
@@ -93,7 +96,10 @@ def _correlate_all(
     rivals: _Rivals,
     stretch_agreement: float,
 ) -> NDArray[np.float64]:
-    """Shape (olds, 3): the fields of each `Correlation`. The old sketches lie end to end."""
+    """Correlate the new sketch with each of the concatenated old sketches.
+
+    The result has shape (olds, 3), and each row holds the fields of a `Correlation`.
+    """
     found, start = np.zeros((len(pairs), 3)), 0
     for n in range(len(pairs)):
         size, old_frames, new_end, old_end = pairs[n]
@@ -117,7 +123,11 @@ def _correlate_all(
 
 @compiled
 def _window(sketch: _Bytes, frames: int, first: int) -> tuple[_Words, NDArray[np.bool_]]:
-    """The signs from frame `first` on, which may be negative, and which words have any."""
+    """Extract a fixed-length window of a sketch's signs, starting at frame `first`.
+
+    `first` may be negative. Returns the signs as 64-bit words, and a mask of the words that have
+    signs.
+    """
     length = _FRAMES_BEFORE + _FRAMES_AFTER
     signs, present = np.zeros(length * SIGN_BYTES, np.uint8), np.zeros(2 * length, np.bool_)
     at = frames
@@ -141,7 +151,7 @@ def _correlate(
     rivals: _Rivals,
     stretch_agreement: float,
 ) -> tuple[float, int, int]:
-    """`z`, and the first and last word of the stretch that agrees."""
+    """Correlate two windows, and return `z` and the first and last word of the matching stretch."""
     words = np.nonzero(in_new)[0]
     # The trial is on the last words before the peak that both clips have.
     trial, tried = np.empty(_TRIAL_WORDS, np.intp), 0
@@ -179,7 +189,7 @@ def _correlate(
 def _sums(
     new: _Words, words: NDArray[np.intp], old: _Words, in_old: NDArray[np.bool_]
 ) -> NDArray[np.int64]:
-    """At every lag, how well those words of the new signs agree with the old ones."""
+    """Cross-correlate the given words of the new signs with the old signs, at every lag."""
     sums = np.zeros(_LAGS, np.int64)
     for word in words:
         for step in range(2 * _REACH_WORDS):
@@ -193,14 +203,20 @@ def _sums(
 
 @compiled
 def _agreement(signs: np.uint64, low: np.uint64, high: np.uint64, shift: int) -> int:
-    """Equal signs less unequal ones, against the 64 bits that begin `shift` bits into `low`."""
+    """Count equal bits minus unequal bits between `signs` and a shifted word of the old signs.
+
+    That word is the 64 bits that begin `shift` bits into `low` and continue into `high`.
+    """
     shifted = (low >> np.uint64(shift)) | ((high << np.uint64(1)) << np.uint64(_WORD - 1 - shift))
     return _WORD - 2 * int(np.int64(popcount(signs ^ shifted)))
 
 
 @compiled
 def _clear_peak(sums: NDArray[np.int64], chance: float, rivals: _Rivals) -> tuple[float, int]:
-    """`z` and its lag. `chance` is the standard deviation of the sums of unrelated signs."""
+    """Compute `z`, the envelope's peak less part of its highest rival, and the peak's lag.
+
+    `chance` is the standard deviation of the sums of unrelated signs.
+    """
     rival_lags, rival_weight, highest_rival = rivals
     peak, lag = _envelope_peak(sums)
     before, after = sums[: max(lag - rival_lags, 0)], sums[lag + rival_lags :]
@@ -210,7 +226,7 @@ def _clear_peak(sums: NDArray[np.int64], chance: float, rivals: _Rivals) -> tupl
 
 @compiled
 def _envelope_peak(sums: NDArray[np.int64]) -> tuple[float, int]:
-    """The envelope's peak, and the lag beside it at which the correlation itself is largest.
+    """Find the envelope's peak, and the lag beside it at which the correlation is largest.
 
     The band is centred near a quarter of the sample rate, so neighbouring lags are in quadrature.
     """
