@@ -33,10 +33,10 @@ RESULT_FIELDS = ("id", "accepted", "score", "tenant")
 
 
 class Results(Struct, frozen=True, forbid_unknown_fields=True):
-    """Where the verifier's decision is, if it comes in an event of its own."""
+    """The settings for reading the verifier's decision when it arrives as a separate event."""
 
     topic: Annotated[str, Meta(pattern=_TOPIC)] | None = None
-    """By default, the topic of queries."""
+    """The topic that carries the results. The default is the topic of queries."""
     fields: dict[str, str] = field(default_factory=dict)
     filter: Filter = field(default_factory=dict)
 
@@ -182,7 +182,10 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def parse(cls, values: Mapping[str, object]) -> "Settings":
-        """From text or TOML values. A mistyped name is an error that suggests the right one."""
+        """Build validated settings from text or TOML values.
+
+        A mistyped name raises an error that suggests the right one.
+        """
         for name in values:
             check_name(name, cls.__struct_fields__, "setting")
         try:
@@ -248,7 +251,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         return self.sasl in ("oauth", "aws-msk-iam")
 
     def __repr__(self) -> str:
-        """Without the secrets."""
+        """Show only the name and the broker, so that no secret is logged."""
         return f"Settings(name={self.name!r}, broker={self.broker!r}, ...)"
 
     @property
@@ -306,7 +309,7 @@ def _switch(value: object) -> object:
 
 
 def duration_ms(duration: str | float) -> int:
-    """A number with no unit is seconds."""
+    """Convert a duration such as `90s` or `24h` to milliseconds. A bare number is in seconds."""
     found = _DURATION.fullmatch(str(duration).strip().lower())
     if not found:
         raise ValueError(f"{duration!r} is not a duration like 90s, 30m, 24h or 7d")

@@ -57,7 +57,10 @@ class _SampledQuery:
 def diagnose(
     records: Sequence[Record], settings: Settings, further: Iterable[Record] = ()
 ) -> Iterator[Remark]:
-    """`further` has more records in which to look for the results of the sample's queries."""
+    """Read a sample of records as a worker would, and yield remarks on what works and what to fix.
+
+    `further` has more records in which to look for the results of the sample's queries.
+    """
     reader, fingerprinter = Reader(settings), Fingerprinter(settings.rules, b"doctor")
     readings: list[tuple[Record, Reading]] = []
     heard: list[_SampledQuery] = []
@@ -89,7 +92,7 @@ def diagnose(
     if not readings:
         yield "FIX", hints.filter_hint(filtered, reader, settings)
     if refused:
-        # A few bad records are the senders' fault, and more than that are the settings'.
+        # A few bad records are the senders' fault. Many suggest that the settings are wrong.
         level: Level = "FIX" if 10 * len(refused) > len(heard) else "note"
         for reason, count in Counter(reason for _, reason in refused).most_common(_REASONS_SHOWN):
             record = next(record for record, cause in refused if cause == reason)
@@ -180,7 +183,10 @@ def _fields(
 
 
 def _clock(heard: list[_SampledQuery]) -> Iterator[Remark]:
-    """A file's records have no second time to compare with."""
+    """Yield a note if the queries' times are far from their Kafka timestamps.
+
+    Records from a file are skipped, since they have no timestamp to compare with.
+    """
     gaps = [
         epoch_ms(h.query.time) - h.record.received_ms
         for h in heard

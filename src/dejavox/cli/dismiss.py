@@ -51,7 +51,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _request(reason: str, settings: Settings) -> Dismissal:
-    """With no uid yet. The workers ignore a request that breaks the schema, so it is tried here."""
+    """Build and validate a dismissal request, with its uid left empty.
+
+    The workers ignore a request that breaks the schema, so it is validated here.
+    """
     request = Dismissal("", reason.strip(), (settings.sasl_user or _login_name())[:100])
     try:
         return msgspec.json.decode(msgspec.json.encode(request), type=Dismissal)
@@ -95,7 +98,7 @@ async def _on_kafka(settings: Settings, prefix: str, request: Dismissal, wait_s:
     elif closing.merged_into:
         say(f"{sent.uid} merged into {closing.merged_into} first, which was not dismissed.")
     else:
-        # The alert's own words say whether this request closed it, or something just before.
+        # The alert's reason says whether this request closed the finding, or an earlier event did.
         say(f"{sent.uid} is closed. {closing.reason}")
         if closing.dismissed_by:
             say(_REOPENS)

@@ -1,4 +1,4 @@
-"""`dejavox findings`: the open findings as they stand now, or what is known about one account."""
+"""`dejavox findings`: lists the current open findings, or what is known about one account."""
 
 import argparse
 import asyncio
@@ -69,7 +69,7 @@ def run(options: argparse.Namespace) -> int:
 def _as_stored(typed: str) -> str:
     if not (account := typed.strip()):
         raise DejavoxError("--account is empty.")
-    # One that was copied from an alert has been cut already, and must not be cut again.
+    # An account copied from an alert is already truncated, and must not be truncated again.
     is_cut = len(account) <= limits.MAX_FIELD_CHARS and "~#" in account
     return account if is_cut else bounded(account, limits.MAX_FIELD_CHARS)
 

@@ -10,7 +10,7 @@ from dejavox.runtime.decoders import usable_cores
 from dejavox.server.access import DEFAULT_PORT, ListenAddress
 from dejavox.settings import Settings
 
-# One process answers for all of the decoders, and more than this many would outrun it.
+# One process handles all requests, and could not keep up with more decoders than this.
 _MOST_JOBS = 4
 
 

@@ -1,4 +1,4 @@
-"""Whether an attacker is accepted before anybody is paged. The verifier is in this process."""
+"""Measures whether an attacker is accepted before anybody is paged, with an in-process verifier."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -28,22 +28,25 @@ class Start(NamedTuple):
     victim: Victim
     victims_voice: Samples
     utterances: list[Samples]
-    """The impostor's. A search over one recording uses the first."""
+    """The impostor's utterances. A search over one recording uses the first."""
 
 
 class Attacker(NamedTuple):
     name: str
     attack: Callable[[Start, Sequence[Samples]], Attack]
-    """Takes the start, and speech to use as decoys."""
+    """A function that builds the attack from a start and from speech to use as decoys."""
     disguise: Disguise = disguises.nothing
     is_refused: bool = False
-    """Flagged queries never reach the verifier, and the attacker can tell."""
+    """Whether flagged queries are refused before the verifier, which the attacker can tell."""
     least_snr_db: float | None = None
-    """For a search that begins in the victim's voice, how near its own it must end to have won."""
+    """The lowest SNR, relative to the attacker's own recording, at which an acceptance counts.
+
+    It is set for a search that begins in the victim's voice.
+    """
     is_paired: bool = False
-    """Each two queries share one draw of the disguise."""
+    """Whether each pair of queries shares one random draw of the disguise."""
     claims_an_account: bool = True
-    """In identification it claims none, and uses a new source for every query."""
+    """Whether queries claim an account. In identification none does, and each has a new source."""
 
 
 ATTACKERS = (
@@ -95,7 +98,10 @@ ATTACKERS = (
 def starts(
     speech: Sequence[tuple[CorpusClip, Samples]], model: SpeakerModel, count: int, seed: int
 ) -> list[Start]:
-    """Fewer, or none, if too few named speakers have 45 s of speech or sound alike."""
+    """Pick `count` starting points, each an impostor's utterance that a victim narrowly rejects.
+
+    Returns fewer, or none, if too few named speakers have 45 s of speech or sound alike.
+    """
     said: dict[str, list[Samples]] = defaultdict(list)
     for clip, x in speech:
         if clip.speaker and len(x) >= _UTTERANCE_SAMPLES:
@@ -130,7 +136,11 @@ def measure(
     budget: int,
     seed: int,
 ) -> dict[str, Any]:
-    """Unless queries are refused, the detector only watches, so `accepted` is the control."""
+    """Run the attacker from each start, and report when it was accepted and when it caused a page.
+
+    Unless queries are refused, the detector only watches, so `accepted` is the control: the success
+    rate with no defence.
+    """
     runs = []
     for number, start in enumerate(each_start):
         gate = _Gate(attacker, start, Bench(fingerprinter.rules), fingerprinter, budget)
@@ -171,7 +181,10 @@ class _Gate:
     sent: int = 0
     accepted_at: int | None = None
     paged_at: int | None = None
-    """Only up to the acceptance. That query's own verdict is in time, since it comes first."""
+    """The number of the query that caused the first page, if that was not after the acceptance.
+
+    The accepted query's own verdict is in time, since it comes before the verifier's decision.
+    """
 
     @property
     def threshold(self) -> float:

@@ -1,4 +1,4 @@
-"""Telephone calls: what the line adds, a second party, and attacks that hide among other speech."""
+"""Telephone call experiments: line sounds, a second party, and attacks hidden in other speech."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -20,13 +20,16 @@ QUERIES = 20
 _MOST_ACCOUNTS, _CALLS_EACH = 10, 5
 
 Line = Callable[[Samples, Generator], Samples | bytes]
-"""Adds the same thing to each call. The generator is the call's own."""
+"""A simulated line, which adds the same sound to every call. Each call has its own generator."""
 
 
 def sounds_on_the_line(
     speech: Sequence[Samples], seed: Sequence[int]
 ) -> dict[str, Callable[[Samples, Generator], Samples]]:
-    """The prompt is taken from `speech`, which no caller may have said."""
+    """Build the functions that add each line sound, or a prompt's echo, to a call.
+
+    The prompt is taken from `speech`, which must not include anything that a caller says.
+    """
     drawn, prompt = np.random.default_rng(seed), _prompt(speech, seed)
 
     def line_sound(sound: Samples, level_db: float) -> Callable[[Samples, Generator], Samples]:
@@ -45,7 +48,7 @@ def sounds_on_the_line(
 
 
 def lines(speech: Sequence[Samples], seed: Sequence[int]) -> dict[str, Line]:
-    """Those sounds, and a second party who is 12 dB louder than the caller."""
+    """Build every simulated line: the line sounds, and a second party 12 dB above the caller."""
     prompt = _prompt(speech, seed)
 
     def in_stereo(x: Samples, other: Samples, rng: Generator) -> bytes:
@@ -72,7 +75,10 @@ def measure_line(
     fingerprinter: LabFingerprinter,
     seed: int,
 ) -> dict[str, Any]:
-    """Honest callers, and then attacks at one account. The verifier's decisions are not given."""
+    """Measure false pages for honest callers on one line, and detection of attacks at one account.
+
+    The detector is not given the verifier's decisions.
+    """
     paged, rng = 0, np.random.default_rng(seed)
     accounts = min(len(speech.stolen), _MOST_ACCOUNTS)
     for account in range(accounts):
@@ -118,11 +124,14 @@ def measure_hidden(
     rejections_known: bool,
     seed: int,
 ) -> dict[str, Any]:
-    """FakeBob at rotating accounts, where it looks like a prompt that many callers share."""
+    """Measure the detection of disguised FakeBob attacks at rotating accounts.
+
+    Such an attack looks like a prompt that many callers share.
+    """
     accepted, strides = False if rejections_known else None, []
     for number, x in enumerate(speech.stolen):
         rng = np.random.default_rng([seed, number])
-        # No other speech is used twice while any is left, or that would be what is caught.
+        # Reuse no decoy until all have been used, or the repeated decoy would be what is caught.
         unused = itertools.cycle([others[n] for n in rng.permutation(len(others))])
         sent = (
             disguise(probe, rng, list(itertools.islice(unused, 3)))
@@ -147,7 +156,7 @@ def _prompt(speech: Sequence[Samples], seed: Sequence[int]) -> Samples:
 
 
 def _any_part(speech: Sequence[Samples], seconds: float, rng: Generator) -> Samples:
-    """Played at a new speed, so that a clip which is drawn twice is no copy of itself."""
+    """Pick a random excerpt at a random speed, so that a clip drawn twice does not match itself."""
     x = effects.speed(speech[int(rng.integers(len(speech)))], rng.uniform(0.75, 1.25))
     return x[rng.integers(max(len(x) - int(seconds * RATE), 1)) :][: int(seconds * RATE)]
 

@@ -42,9 +42,9 @@ _PROFILES = ("default", "paper")
 @dataclass(frozen=True)
 class Size:
     attacks: int
-    """For each set and each kind of attack or disguise."""
+    """The number of attacks for each set and each kind of attack or disguise."""
     queries: int
-    """Of each undisguised attack."""
+    """The number of queries in each undisguised attack."""
     genuine: int
     pairs: int
     budget: int
@@ -102,12 +102,15 @@ class Evaluation:
 
     @cached_property
     def _longest(self) -> Material:
-        """The set that stands for speech in general."""
+        """The set with the longest median clip, which represents speech in general."""
         return max(self._sets, key=lambda s: (np.median([len(x) for x in s.others]), s.name))
 
     @cached_property
     def _decoys(self) -> list[Samples]:
-        """They come from the other half where there is one, so that no caller has said them."""
+        """The speech used for decoys and prompts.
+
+        It comes from the corpus's other half where there is one, so that no caller has said it.
+        """
         elsewhere = [
             c for c in distinct(self.corpus) if c.set == self._longest.name and c.half != self.half
         ]
@@ -337,7 +340,7 @@ class Evaluation:
 
 
 def _summary(results: dict[str, Any], profile: str) -> dict[str, Any]:
-    """The paper's measures, over the three attacks that impersonate."""
+    """Compute the paper's metrics over the three impersonation attacks."""
     rows = [r["detectors"][profile] for r in results["attacks"] if r["attack"] != "Kenansville"]
     clean = results["genuine"][0]["detectors"][profile]
     queries, missed = sum(r["queries"] for r in rows), sum(r["missed"] for r in rows)

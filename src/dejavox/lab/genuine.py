@@ -1,4 +1,7 @@
-"""False alerts: genuine traffic, all within one window, as it is and through telephone codecs."""
+"""Measures false alerts on genuine traffic, as recorded and through telephone codecs.
+
+All of the traffic falls within one detection window.
+"""
 
 import itertools
 from collections import Counter, defaultdict
@@ -28,7 +31,7 @@ Traffic = Sequence[tuple[CorpusClip, Samples]]
 
 
 def with_line_sounds(traffic: Traffic, prompts: Sequence[Samples], seed: int) -> Traffic:
-    """Each call gets one of the same few line sounds, or the echo of the same prompt."""
+    """Add to each call one of the same few line sounds, or the echo of the same prompt."""
     rng = np.random.default_rng(seed)
     lines = list(calls.sounds_on_the_line(prompts, [seed]).values())
     return [(clip, lines[rng.integers(len(lines))](x, rng)) for clip, x in traffic]
@@ -42,9 +45,10 @@ def through(traffic: Traffic, channel: str) -> list[Samples | bytes]:
 def fingerprint_all(
     traffic: Traffic, audio: Sequence[Samples | bytes], fingerprinter: LabFingerprinter
 ) -> list[Fingerprint]:
-    """A known speaker is one account. Where the corpus names none, each clip has its own.
+    """Fingerprint each clip as a query in a call of its own, so that any match is a finding.
 
-    Every clip is in a call of its own, so any two that match are a finding.
+    Each known speaker is one account. A clip whose speaker the corpus does not name gets its own
+    account.
     """
     return [
         fingerprinter(
@@ -57,7 +61,10 @@ def fingerprint_all(
 def with_rejections(
     traffic: Traffic, fingerprinter: LabFingerprinter, seed: int
 ) -> dict[str, list[Fingerprint]]:
-    """The same calls with the verifier's decisions, which switch on the rules about rejections."""
+    """Fingerprint the calls with simulated verifier decisions, which enable the rejection rules.
+
+    Returns the fingerprints for each of two patterns of rejection, by name.
+    """
     rng, said = np.random.default_rng(seed), Counter[str]()
     unlucky, with_a_cold = [], []
     for n, (clip, x) in enumerate(traffic):
@@ -94,7 +101,10 @@ def similarities(
     pairs: int,
     seed: int,
 ) -> dict[str, list[float]]:
-    """The profile's own measure, on pairs that are as alike as genuine ones get and on attacks."""
+    """Compute the profile's similarity measure on genuine repeats and on pairs of attack queries.
+
+    A genuine repeat is one speaker saying one phrase twice, which is as alike as genuine pairs get.
+    """
     rng = np.random.default_rng(seed)
     alike = defaultdict(list)
     for clip, x in traffic:

@@ -1,4 +1,7 @@
-"""Traffic that a naive detector gets wrong. Each says if the outcome is right, and what it was."""
+"""Traffic scenarios that a naive detector gets wrong.
+
+Each returns whether the outcome was right, and a description of that outcome.
+"""
 
 import itertools
 from collections import Counter
@@ -123,7 +126,11 @@ SITUATIONS: dict[str, Situation] = {
 
 
 def reused_recordings(clips: list[CorpusClip], fingerprinter: LabFingerprinter) -> Outcome | None:
-    """Where the corpus labels two or more clips as one recording, in either half."""
+    """Check that exactly the recordings which the corpus labels as reused are flagged.
+
+    A reused recording is two or more clips with the same label, in either half of the corpus.
+    Returns None if the corpus has none.
+    """
     sizes = Counter((clip.set, clip.recording) for clip in clips)
     groups = {key for key, size in sizes.items() if size >= 2}
     if not groups:
@@ -142,7 +149,11 @@ def reused_recordings(clips: list[CorpusClip], fingerprinter: LabFingerprinter) 
 
 
 def _no_finding(fingerprints: Iterable[Fingerprint], fingerprinter: LabFingerprinter) -> Outcome:
-    """A notice that nothing but silence is arriving accuses nobody, and is not counted."""
+    """Run the detector on the fingerprints, and check that it raises no finding.
+
+    An `unscorable` finding, which says that only silence is arriving, accuses nobody and is not
+    counted.
+    """
     bench = Bench(fingerprinter.rules)
     count = len([bench.show(fingerprint) for fingerprint in fingerprints])
     findings = sum(finding.kind is not Kind.UNSCORABLE for finding in bench.findings())

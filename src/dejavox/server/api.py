@@ -1,4 +1,7 @@
-"""The routes. Every answer to `/v1/check` is a verdict, so a client needs only one parser."""
+"""The HTTP routes of `dejavox serve`.
+
+Every answer to `/v1/check` is a verdict, so a client needs only one parser.
+"""
 
 import time
 from http import HTTPStatus

@@ -1,4 +1,4 @@
-"""The backend with a broker: fingerprints go to the workers, and their receipts come back."""
+"""The server's Kafka backend, which sends fingerprints to the workers and reads their receipts."""
 
 import asyncio
 import itertools
@@ -69,7 +69,7 @@ class WorkersBackend:
         # A server has no right to read the topics' limits, so it keeps within the smallest allowed.
         inquiry.fingerprint = fingerprint = fitted(fingerprint, SMALLEST_MESSAGE_BYTES)
         outputs = after_fingerprint(fingerprint) + after_one_shot(fingerprint.one_shot)
-        # The caller is told what was wrong, so a server needs no right to the dead letters.
+        # The response says what was wrong, so a server need not write to the dead-letter topic.
         outputs = [output for output in outputs if not isinstance(output, DeadLetter)]
         if fingerprint.query is None:
             await self._send(self._wire.serialise(outputs))
@@ -94,7 +94,7 @@ class WorkersBackend:
             ]
             await asyncio.gather(*deliveries)
         except KafkaError as error:
-            # An idempotent producer does not recover from losing its right or its sequence.
+            # An idempotent producer does not recover from an authorisation or sequence error.
             if not (error.retriable or _is_about_one_send(error) or self._failure.done()):
                 self._failure.set_exception(error)
             raise DejavoxError(f"Kafka did not take it. {connection.explain(error)}") from None
@@ -108,7 +108,7 @@ class WorkersBackend:
                         trail.add(receipt)
 
     async def _keep_watching(self) -> NoReturn:
-        """Poll the broker. The clients reconnect in silence, so nothing else shows an outage."""
+        """Poll the broker to detect outages, which the clients hide by reconnecting silently."""
         while True:
             await asyncio.sleep(_WATCH_EVERY_S)
             try:

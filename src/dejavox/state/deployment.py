@@ -1,4 +1,4 @@
-"""The facts that stored state depends on. It is opened only by a run that shares them."""
+"""The deployment facts that stored state depends on. Only a run that shares them may open it."""
 
 import hashlib
 import hmac
@@ -23,20 +23,20 @@ Shared = dict[str, str | float | bool]
 class Deployment(Struct, frozen=True, kw_only=True):
     format: int
     history: str
-    """Random. Tells this history from any other that has the same settings."""
+    """A random id that tells this history from any other with the same settings."""
     profile: str
     channel: int | None
     partitions: int
     campaign_partitions: int
     secret_digest: str
     made_secret: str | None
-    """Kept only when the user supplied none."""
+    """The generated secret, which is stored only when the user supplied none."""
     shared: Shared = field(default_factory=dict)
     """On Kafka, the settings that may change, but only for all workers at once."""
     format_1_ends: dict[str, list[int]] = field(default_factory=dict)
     """For each stream and changelog, the offset in each partition at which format 1 ended."""
     proof: str = ""
-    """Shows that somebody who had the secret wrote the format and those offsets."""
+    """An authentication tag, showing that a holder of the secret wrote the format and offsets."""
 
     @classmethod
     def new(
@@ -79,12 +79,15 @@ class Deployment(Struct, frozen=True, kw_only=True):
         return msgspec.json.encode(self)
 
     def is_format_1(self, stream: str, partition: int, offset: int) -> bool:
-        """Whether that record is from before the upgrade. No later one is trusted unsealed."""
+        """Return whether a record predates the upgrade from format 1.
+
+        Only such records are trusted without a seal.
+        """
         ends = self.format_1_ends.get(stream)
         return ends is not None and offset < ends[partition]
 
     def unlock(self, settings: Settings, where: str, start_afresh: str) -> "History":
-        """Open the history, if `settings` would make fingerprints that meet the stored ones."""
+        """Open the history, or raise if `settings` would give fingerprints incompatible with it."""
         secret = settings.secret or self.made_secret
         differences = [
             f"{name} is {getattr(settings, name) or 'unset'} but was {was or 'unset'}"

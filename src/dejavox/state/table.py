@@ -1,4 +1,4 @@
-"""A stage's state, with its writes held back until its outputs are safe.
+"""A stage's key-value state, whose writes are buffered until its outputs are safely delivered.
 
 A stage reads and writes a `Table`. Its writes collect in batches, which are sealed and reach the
 store only when the runtime commits them. So the store never knows of an alert that could still be
@@ -15,12 +15,12 @@ from dejavox.state.store import GROUP_BYTES, Store, Write
 # A slot this long may be the hash of an account, which a guess could confirm, so it is sealed too.
 _SECRET_SLOT_BYTES = 8
 _SLOT_CONTEXT = b"slot"
-# Expiry goes straight to the store, so what is remembered of it must soon be read again.
+# Expiry deletes rows from the store directly, so cached rows must soon be read again.
 _RECENT_MS, _RECENT_ROWS = 1_000, 512
 
 
 class Batch(NamedTuple):
-    """Writes as the store and the changelog take them."""
+    """A batch of sealed writes, in the form that the store and the changelog take."""
 
     writes: list[Write]
     written_ms: int
@@ -33,7 +33,10 @@ class _Pending:
 
 
 class _Recent:
-    """What was lately read or written, unsealed. In a flood, every query asks for the same rows."""
+    """A cache of unsealed rows that were recently read or written.
+
+    In a flood, every query reads the same rows.
+    """
 
     def __init__(self, since_ms: int) -> None:
         self.since_ms = since_ms
@@ -42,10 +45,13 @@ class _Recent:
 
 
 class Table:
-    """Rows by group and slot. Reads see every write. A row expires `keep_ms` after its last."""
+    """A table of rows, keyed by group and slot.
+
+    Reads see every write, committed or not. A row expires `keep_ms` after its last write.
+    """
 
     def __init__(self, store: Store, keep_ms: int, seal: Seal | None = None) -> None:
-        """Wrap a store. Only one that never reaches a disk or a topic may go without a seal."""
+        """Wrap a store. `seal` may be omitted only if the rows never reach a disk or a topic."""
         store.set_keep(keep_ms)
         self.store = store
         self.now_ms = 0
@@ -97,7 +103,7 @@ class Table:
             self._recent = _Recent(now_ms)
 
     def close_batch(self, over_bytes: int = 0) -> None:
-        """Close the open batch, if it is that large. Call it only between a stage's messages."""
+        """Close the open batch if it exceeds `over_bytes`. Call this only between messages."""
         pending = self._pending[-1]
         if pending.size > over_bytes:
             writes = [
@@ -131,7 +137,7 @@ class Table:
         self._recent = _Recent(self.now_ms)
 
     def unsealed(self, write: Write) -> tuple[bytes, bytes, bytes | None]:
-        """Open a write as the store takes it, into its group, slot and value."""
+        """Decrypt a sealed write, and return its group, slot and value."""
         key, value = write
         return key[:GROUP_BYTES], self._slot_of(key), value and self._open(value, key)
 
