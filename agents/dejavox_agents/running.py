@@ -1,4 +1,4 @@
-"""Puts the agents in their workers, and runs them until the process is told to stop."""
+"""Attaches the agents to their workers, and runs them until the process is told to stop."""
 
 import asyncio
 import logging

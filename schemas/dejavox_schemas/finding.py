@@ -1,4 +1,4 @@
-"""A finding as Dejavox knows it, before it is put in a SIEM's format."""
+"""The internal form of a finding, before it is converted to a SIEM's format."""
 
 from enum import IntEnum, StrEnum
 
@@ -19,7 +19,7 @@ class Kind(StrEnum):
 
 
 class Severity(IntEnum):
-    """With OCSF's numbers."""
+    """A finding's severity, with OCSF's `severity_id` numbers."""
 
     INFORMATIONAL = 1
     LOW = 2
@@ -29,7 +29,7 @@ class Severity(IntEnum):
 
 
 class Activity(IntEnum):
-    """With OCSF's numbers."""
+    """What happened to a finding, with OCSF's `activity_id` numbers."""
 
     CREATE = 1
     UPDATE = 2
@@ -53,9 +53,9 @@ class Finding(Struct, frozen=True):
     """The verdict on a campaign, at the moment when it opened, changed or closed."""
 
     uid: str
-    """The same in every alert about this campaign."""
+    """The finding's id, which is the same in every alert about this campaign."""
     alert_id: str
-    """The same only when one alert is sent twice."""
+    """The alert's id, which repeats only when one alert is sent twice."""
     activity: Activity
     kind: Kind
     severity: Severity
@@ -68,17 +68,20 @@ class Finding(Struct, frozen=True):
     accounts: int
     sources: int
     members: list[Member]
-    """The earliest ten and the latest ten, or in a progress update, new senders and the latest."""
+    """A sample of the finding's queries: the earliest ten and the latest ten.
+
+    A progress update lists those from new senders, and the latest, instead.
+    """
     merged_into: str | None = None
     is_progress: bool = False
-    """An update that only brings the counts and the members up to date."""
+    """Whether this is an update that only brings the counts and the members up to date."""
     dismissed_by: str | None = None
     newcomers: tuple[Member, ...] = ()
     """In a progress update, the members whose account or source no earlier alert has named."""
 
     @property
     def is_alert(self) -> bool:
-        """Whether somebody should be told. A low finding, progress or a close pages nobody."""
+        """Whether this should page somebody. Low findings, progress updates and closes do not."""
         is_news = self.activity is not Activity.CLOSE and not self.is_progress
         return self.severity > Severity.LOW and is_news
 

@@ -38,20 +38,23 @@ class Position(Struct, frozen=True, array_like=True):
 
 class ChannelKeys(Struct, frozen=True, array_like=True):
     anchor_keys: bytes
-    """Four bytes of each."""
+    """The channel's anchored keys, truncated to four bytes each."""
     loudest_hash: int
-    """Of the half second around the loudest sample. A machine plays a prompt alike each time."""
+    """A hash of the half second around the loudest sample.
+
+    A machine plays a prompt identically each time, so the prompt's hash repeats.
+    """
 
 
 class QueryInfo(Struct, frozen=True, array_like=True):
     """A query without its audio. The three hashes are 64 bits, salted by the secret."""
 
     query_hash: int
-    """Identifies the query: the same when it is redelivered, and at no other time."""
+    """A hash that identifies the query, and repeats only when the query is redelivered."""
     attempt_id: int
-    """Shared by the queries in which one account, or one call, sends the same audio."""
+    """A hash shared by the queries in which one account, or one call, sends the same audio."""
     audio_hash: int
-    """Identifies the decoded samples."""
+    """A hash of the decoded samples."""
     time_ms: int
     id: str
     tenant: str
@@ -61,15 +64,15 @@ class QueryInfo(Struct, frozen=True, array_like=True):
     accepted: bool | None
     position: Position
     block_hashes: bytes = b""
-    """Within a call, a hash of each quarter second, which shows one buffer growing into another."""
+    """A hash of each quarter second of a query in a call, to detect a growing buffer sent again."""
     frame_count: int = 0
     """The clip's duration, in FBANK frames."""
     anchor_keys: bytes = b""
     """For a clip of over 4 s, four bytes of each anchored key, in time order."""
     channel_keys: tuple[ChannelKeys, ...] = ()
-    """If the channels differ, one for each party that speaks."""
+    """The keys of each channel in which a party speaks, if the channels differ."""
     score: float | None = None
-    """The verifier's. It is shown to analysts, and a climb in it raises a finding."""
+    """The verifier's score. It is shown to analysts, and a climb in it raises a finding."""
 
     @property
     def order(self) -> tuple[int, int]:
@@ -93,7 +96,11 @@ class KeyKind(IntEnum):
 
 
 Features = tuple[bytes, bytes]
-"""In `default`, a signature and its waveform sketch. In `paper`, float log FBANK and nothing."""
+"""The stored features of one view of a query.
+
+In `default`, they are a signature and its waveform sketch. In `paper`, they are float log FBANK and
+an empty value.
+"""
 
 
 class Spot(Struct, frozen=True, array_like=True):
@@ -121,18 +128,22 @@ class Posting(Struct, frozen=True, array_like=True, tag=0):
     """A query on its way to its *home*, the one place where it is stored whole."""
 
     key: bytes
-    """In `default`, of its account, or else of its call or of itself. In `paper`, its Ad-LSH."""
+    """The key that selects the query's home.
+
+    In `default`, it is the key of the account, or else of the call, or else of the query itself. In
+    `paper`, it is the query's Ad-LSH.
+    """
     kind: KeyKind
     query: QueryInfo
     views: list[Features] = []
-    """Of each view that holds speech. A query that could not be checked has none."""
+    """The features of each view that holds speech. A query that could not be checked has none."""
     anchored_keys: list[AnchoredKey] = []
     id_key: bytes = b""
-    """The key of its id. It is empty if it has no id, or is accepted already."""
+    """The key derived from the query's id. Empty if the query has no id, or is already accepted."""
 
 
 class KeyPosting(Struct, frozen=True, array_like=True, tag=4):
-    """Files a query under one anchored key, as in an inverted index."""
+    """An inverted-index entry that files a query under one anchored key."""
 
     key: bytes
     address: Address
@@ -143,7 +154,7 @@ class KeyPosting(Struct, frozen=True, array_like=True, tag=4):
 
 
 class Referral(Struct, frozen=True, array_like=True, tag=5):
-    """Two queries share a key and their excerpts are alike. This goes to the new one's home."""
+    """A notice to the new query's home that two queries share a key and have similar excerpts."""
 
     new: Address
     new_spot: Spot
@@ -154,7 +165,7 @@ class Referral(Struct, frozen=True, array_like=True, tag=5):
 
 
 class Comparison(Struct, frozen=True, array_like=True, tag=6):
-    """Carries a stretch of the new query of a referral to the old one's home."""
+    """A stretch of a referral's new query, sent to the old query's home to be compared there."""
 
     new: QueryInfo
     features: Features
@@ -164,23 +175,23 @@ class Comparison(Struct, frozen=True, array_like=True, tag=6):
 
 
 class IdPosting(Struct, frozen=True, array_like=True, tag=7):
-    """Files a query under its id, so that a decision which names that id can find it."""
+    """An index entry that files a query under its id, so that a later decision can find it."""
 
     key: bytes
     address: Address
     tenant: str | None
-    """None if it is not known, so that a decision for any tenant may be meant for the query."""
+    """The query's tenant, or None if it is unknown, so that a decision for any tenant may apply."""
 
 
 class Decision(Struct, frozen=True, array_like=True, tag=8):
     """What the verifier said about a query. It goes to the query's id, and then to its home."""
 
     key: bytes
-    """Made from the query's id."""
+    """The key derived from the query's id."""
     accepted: bool | None
     score: float | None = None
     tenant: str | None = None
-    """None if the event names none."""
+    """The tenant that the event names, or None if it names none."""
     address: Address | None = None
     """The query's home, once that has been looked up."""
 
@@ -189,26 +200,26 @@ class Pattern(IntEnum):
     """What a window of recent queries shows about one of them."""
 
     REJECTED_RUN = 0
-    """It is one of a run of rejections at its account."""
+    """The query is one of a run of rejections at its account."""
     UNCHECKED_RUN = 1
-    """It is one of a run of queries at its account that could not be checked."""
+    """The query is one of a run of queries at its account that could not be checked."""
     BROKEN_CLIENT = 2
-    """It is one of such a run in its tenant, which is spread over many accounts."""
+    """The query is one of a run of unchecked queries spread over many accounts in its tenant."""
     ONE_SHOT_FLAG = 3
-    """The one-shot check flagged it."""
+    """The one-shot check flagged the query."""
     FLAGS_BEYOND_CHANCE = 4
-    """The check's false alarms would not explain so many flags at its account."""
+    """The query's account has more one-shot flags than the check's false alarms would explain."""
 
 
 class Report(Struct, frozen=True, array_like=True, tag=10):
-    """A query as it now stands, sent to the campaign stage because it may matter to a finding."""
+    """A query's current state, sent to the campaign stage because it may affect a finding."""
 
     query: QueryInfo
     patterns: tuple[Pattern, ...] = ()
 
 
 class Dismiss(Struct, frozen=True, array_like=True, tag=12):
-    """An analyst has closed a finding."""
+    """An analyst's request to close a finding."""
 
     uid: str
     reason: str
@@ -238,7 +249,11 @@ class Match(Struct, frozen=True, array_like=True, tag=1):
     old_signature: bytes = b""
     new_sketch: bytes = b""
     old_sketch: bytes = b""
-    """In `default`, what matched, so that the campaign stage can tell a prompt from an attack."""
+    """The old query's matching stretch of sketch.
+
+    In `default`, a match carries the signatures and sketches that matched, so that the campaign
+    stage can tell a prompt from an attack.
+    """
 
     @property
     def is_at_one_account(self) -> bool:
@@ -251,11 +266,14 @@ class Match(Struct, frozen=True, array_like=True, tag=1):
 
 
 class Tick(Struct, frozen=True, array_like=True, tag=2):
-    """Carries its parcel's time to a partition that may have no traffic."""
+    """A clock message, which carries its parcel's time to a partition that may have no traffic."""
 
     checked: int = 0
     rejected: int = 0
-    """Queries at the sender since its last tick, for the heartbeat."""
+    """The queries that the sender rejected since its last tick.
+
+    Like `checked`, it is counted for the heartbeat.
+    """
 
 
 class OneShotResult(Struct, frozen=True, array_like=True, tag=3):
@@ -277,13 +295,13 @@ class OneShotResult(Struct, frozen=True, array_like=True, tag=3):
 
 
 class Fingerprint(Struct, frozen=True):
-    """What the first stage makes of one record."""
+    """The output of the fingerprint stage for one record."""
 
     id: str
     position: Position
     outcome: Literal["scored", "unscorable", "rejected", "filtered", "result"]
     posting: Posting | None = None
-    """Every query has one, even a rejected one, so that it counts against its account."""
+    """The query's posting. Even a rejected query has one, so that it counts against its account."""
     reason: str | None = None
     one_shot: OneShotResult | None = None
     dropped: tuple[str, ...] = ()
@@ -302,12 +320,15 @@ Message = ForCluster | ForCampaign | Tick
 
 
 class Ticket(Struct, frozen=True, array_like=True):
-    """Marks a record that `dejavox serve` is waiting on. Whoever processes it sends a `Receipt`."""
+    """A marker on a record that `dejavox serve` is waiting on.
+
+    Whoever processes the record sends a `Receipt`.
+    """
 
     request: int
     query_hash: int
     step: int
-    """Tells this record from the others that the same request has led to."""
+    """A number that tells this record from the others that the same request has led to."""
 
 
 class Parcel(Struct, frozen=True, array_like=True):
@@ -319,12 +340,12 @@ class Parcel(Struct, frozen=True, array_like=True):
 
 
 class Receipt(Struct, frozen=True, array_like=True):
-    """A record with this ticket has been processed."""
+    """An acknowledgement that the record with this ticket has been processed."""
 
     ticket: Ticket
     next_steps: list[int]
     """The steps of the records that it led to."""
     verdict: Verdict | None = None
-    """On the ticket's query, if that is in a finding."""
+    """The verdict on the ticket's query, if that query is in a finding."""
     is_partial: bool = False
-    """The partition was still recovering, and had only its latest history."""
+    """Whether the partition was still recovering, and so had only its latest history."""

@@ -41,7 +41,7 @@ class Query(Struct, frozen=True):
     channels: Annotated[int | None, Meta(description="Of headerless audio. By default, 1")] = None
 
     def __repr__(self) -> str:
-        """Without the audio, so that logging a query leaks no voice."""
+        """Show the query without its audio, so that logging it leaks no voice."""
         return f"Query(id={self.id!r}, speaker={self.speaker!r}, audio=<{len(self.audio)} bytes>)"
 
 

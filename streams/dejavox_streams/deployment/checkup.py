@@ -1,4 +1,4 @@
-"""Looks at the cluster as a worker would find it, and changes nothing."""
+"""Read-only checks of the Kafka cluster, as a worker would find it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class TopicReport:
     problems: list[str]
     notes: Sequence[str] = ()
     self_mending: bool = False
-    """The only problems are missing topics, and a worker would be allowed to create them."""
+    """Whether the only problems are missing topics that a worker would be allowed to create."""
     is_denied: bool = False
 
 
@@ -43,7 +43,7 @@ async def check_topics(settings: Settings) -> TopicReport:
 
 
 async def latest_queries(settings: Settings, count: int) -> list[ConsumerRecord]:
-    """Up to `count` of the newest records, without tombstones."""
+    """Read up to `count` of the newest records on the queries topic, skipping tombstones."""
     async with connection.reader(settings, settings.topic) as consumer:
         partitions = list(consumer.assignment())
         starts = await consumer.beginning_offsets(partitions)

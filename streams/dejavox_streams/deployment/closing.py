@@ -21,7 +21,10 @@ from dejavox_streams.topics import Topics
 
 
 async def close_findings(settings: Settings, because: str) -> int:
-    """Returns how many were closed. It takes the rights of a worker, and changes no topic."""
+    """Close every open finding, and return how many were closed.
+
+    This needs only a worker's rights, and neither creates nor alters a topic.
+    """
     topics, rules, closed = Topics(settings), settings.rules, 0
     history = await facts.unlock(settings)
     if history.facts.format < FORMAT:

@@ -27,12 +27,16 @@ log = logging.getLogger("dejavox")
 
 # A worker that was killed stays in the group for up to 8 s.
 _LEAVING_S = 10
-# In each period of retention, so that a few may fail.
+# How many times the facts are rewritten in each retention period, so that a few writes may fail.
 _RENEWALS = 8
 
 
 async def join(settings: Settings) -> History:
-    """Make the topics and the facts ready for this worker. Nothing changes on a mismatch."""
+    """Prepare the topics and the deployment's facts for this worker, and open the history.
+
+    If the worker's settings differ and the deployment cannot adopt them, this raises and changes
+    nothing.
+    """
     offers = await _read_offers(settings)
     if not offers:
         Deployment.new(settings)  # This refuses a short secret before any topic is made.
@@ -88,7 +92,7 @@ async def keep_alive(settings: Settings, found: Survey) -> None:
 
 
 async def change(settings: Settings) -> list[str]:
-    """Record these shared settings, and set retention by this window. Returns what changed."""
+    """Record these shared settings, set retention from their window, and describe each change."""
     facts = await read(settings)
     (await provision.create_topics(settings, facts, may_shorten=True)).log()
     if facts is None or facts.format == 1:  # Format 1 recorded no settings.
@@ -119,7 +123,10 @@ async def _adopt(settings: Settings, facts: Deployment, differing: dict[str, str
 
 
 def _unlock(offers: list[Deployment], settings: Settings) -> History:
-    """Open the history. Only the first upgrade to each format counts, if made with the secret."""
+    """Open the history that the offers describe.
+
+    Only the first upgrade to each format counts, and only if it was made with the secret.
+    """
     where = f"the topic {Topics(settings).deployment}"
     history = offers[0].unlock(settings, where, provision.START_AFRESH)
     facts = offers[0]

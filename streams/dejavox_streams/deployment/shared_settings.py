@@ -14,7 +14,10 @@ _PLAIN = ("topic", "match_score", "close_score", "paper_distance", "format", "ps
 
 
 def of(settings: Settings) -> Shared:
-    """A filter may hold accounts, so only a hash of the mapping is recorded."""
+    """Extract the shared settings, in the form in which the deployment records them.
+
+    A filter may hold account names, so only a hash of the record mapping is included.
+    """
     mapping = msgspec.json.encode([getattr(settings, n) for n in _MAPPING], order="deterministic")
     shared: Shared = {"window": in_words(settings.rules.window_ms)}
     shared |= {name: getattr(settings, name) for name in _PLAIN}
@@ -22,7 +25,7 @@ def of(settings: Settings) -> Shared:
 
 
 def differences(settings: Settings, recorded: Shared) -> dict[str, str]:
-    """For each setting that differs, a clause that says how."""
+    """Compare the settings with the recorded ones, and describe each difference, by name."""
     # The one-shot check stores nothing and makes no alert, so it need only read the same queries.
     names = ("topic", "the record mapping") if settings.role == "distortion" else recorded
     return {

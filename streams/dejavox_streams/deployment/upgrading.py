@@ -1,4 +1,4 @@
-"""What the first worker of this release does, once, to a deployment of an earlier release.
+"""The one-off upgrade of an earlier release's deployment, run by this release's first worker.
 
 The records in the topics stay as they are, and `dejavox.runtime.migrations` converts each as it is
 read.
@@ -44,7 +44,10 @@ async def upgrade(settings: Settings, history: History) -> Deployment:
 
 
 async def _end_offsets(settings: Settings) -> dict[str, list[int]]:
-    """Find where each stream and changelog ends. Format 1 is unsealed, and believed only so far."""
+    """Find the end offsets of each stream and changelog.
+
+    Format 1 records are unsealed, so they are trusted only before these offsets.
+    """
     topics, names = Topics(settings), dict[str, str]()
     for stream in (table.stream for table in TABLES):
         names[topics.of(stream)] = f"{stream}"

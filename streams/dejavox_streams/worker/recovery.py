@@ -51,14 +51,17 @@ class Recovery:
         process: Process,
         on_progress: Callable[[], object],
     ) -> None:
-        """The consumer is in no group. `process` does to records what an agent would."""
+        """Set up recovery with a consumer that belongs to no group.
+
+        `process` must handle records as an agent would.
+        """
         self._consumer, self._topics, self._inputs = consumer, topics, inputs
         self._process, self._on_progress = process, on_progress
         self._starts: dict[TopicPartition, int] = {}
         self._ends: dict[TopicPartition, int] = {}
 
     async def run(self, tables: list[TableStores[Any]]) -> None:
-        """Returns when all are recovered, or soon after the inputs close.
+        """Recover every assigned partition, stopping early if the inputs close.
 
         The caller has put the stateful queues on hold. This is never cancelled, because a replay
         that stopped between a stage and its send would lose those outputs.
@@ -98,7 +101,10 @@ class Recovery:
             log.info("Every partition is recovered.")
 
     async def _restore_or_preview(self, tables: TableStores[Any], place: Place) -> bool:
-        """Returns whether the agent is to start on a preview."""
+        """Restore a partition, or only a preview of it if it is far behind its changelog.
+
+        Returns whether the agent is to start on a preview.
+        """
         changelog, number = self._changelog(place), place.partition
         end = self._ends[changelog]
         if tables.held[number].changelog.next_offset > end:
@@ -140,7 +146,7 @@ class Recovery:
     async def _read(
         self, tp: TopicPartition, start: int, end: int
     ) -> AsyncIterator[ConsumerRecord]:
-        """The agents run between one record and the next."""
+        """Yield the records from offset `start` up to `end`, letting the agents run in between."""
         if max(start, self._starts.get(tp, 0)) >= end:
             return
         self._consumer.seek(tp, start)

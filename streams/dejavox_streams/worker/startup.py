@@ -1,4 +1,4 @@
-"""What a worker settles before it joins the group: its broker, its history and its folder."""
+"""Worker start-up before joining the group: reach the broker, open the history, claim a folder."""
 
 import asyncio
 import itertools
@@ -28,7 +28,11 @@ log = logging.getLogger("dejavox")
 
 
 async def join_deployment(settings: Settings, health: Health) -> History:
-    """Wait for the broker, and for an earlier release to stop, while deleting expired rows."""
+    """Join the deployment, and return its history.
+
+    This waits for the broker, and for an earlier release's workers to stop. Meanwhile it deletes
+    expired rows.
+    """
     expiring: asyncio.Task[None] | None = None
     try:
         for attempt in itertools.count():
@@ -49,7 +53,7 @@ async def join_deployment(settings: Settings, health: Health) -> History:
 
 
 async def _keep_expiring(settings: Settings) -> None:
-    """Sweep the folders that this worker may come to use.
+    """Keep deleting expired rows from the state folders that this worker may come to use.
 
     Only the broker knows which history is this deployment's. So each folder's rows expire by the
     window that it was last used with, and not by this worker's.
@@ -109,7 +113,10 @@ def claim_folder(settings: Settings, history: History) -> StateFolder:
 
 
 def _prepare(folder: StateFolder, settings: Settings, history: History) -> None:
-    """Migrate a folder. What cannot be trusted is discarded, and comes back from the changelog."""
+    """Check and migrate a state folder.
+
+    Databases that cannot be trusted are discarded, to be restored from the changelog.
+    """
     local = _facts_of(folder)
     if local and local.history != history.facts.history:
         raise DejavoxError(
@@ -128,7 +135,7 @@ def _prepare(folder: StateFolder, settings: Settings, history: History) -> None:
             stores.discard(path)
         folder.write_facts(replace(history.facts, made_secret=None))
     elif local.format < FORMAT:
-        # Migrating the buckets here would take minutes, and a recovery detects meanwhile.
+        # Migrating the buckets here would take minutes, whereas detection continues in a recovery.
         for path in buckets:
             stores.discard(path)
     opening.migrate(folder, {path: int(path.name) for path in campaigns}, history, settings.rules)

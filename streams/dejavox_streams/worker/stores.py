@@ -28,7 +28,7 @@ log = logging.getLogger("dejavox")
 
 
 class PartitionStore:
-    """One database, with the changelog that it is restored from."""
+    """One partition's database, with the changelog that it is restored from."""
 
     def __init__(self, path: Path, place: Place, history: History, rules: Rules) -> None:
         self.place, self.store = place, RocksStore(path)
@@ -41,7 +41,7 @@ class PartitionStore:
 
 
 class TableStores(Generic[Stage]):
-    """Opens and closes a table's databases as the group assigns and revokes its partitions."""
+    """A table's databases, opened and closed as the group assigns and revokes its partitions."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class TableStores(Generic[Stage]):
         self._history, self._rules, self._allow_list = history, rules, allow_list
         self.held: dict[int, PartitionStore] = {}
         self.partitions: dict[int, Partition] = {}
-        """What the agent works on: each partition that has been recovered, or else its preview."""
+        """The partitions that the agent works on. One that is still recovering is a preview."""
         self._previews: dict[int, PartitionStore] = {}
 
     def stages(self) -> list[Stage]:
@@ -63,7 +63,7 @@ class TableStores(Generic[Stage]):
         return [self._table.stage(partition) for partition in self.partitions.values()]
 
     def hold(self, numbers: Collection[int]) -> None:
-        """Hold these partitions and no others. None is ready for the agent yet."""
+        """Open these partitions' databases and discard the rest. None is ready for the agent."""
         self.close(keeping=numbers)
         for path in self._folder.iterdir():
             if path.suffix != ".gone" and path.name not in map(str, numbers):
@@ -77,7 +77,7 @@ class TableStores(Generic[Stage]):
         self.held[number] = self._open(str(number), number)
 
     def new_preview(self, number: int) -> PartitionStore:
-        """An empty database that stands in for the partition's own, until that is recovered."""
+        """Open an empty database that stands in for the partition's own until that is recovered."""
         self._previews[number] = self._open(f"{number}-preview", number)
         return self._previews[number]
 
@@ -119,5 +119,8 @@ class TableStores(Generic[Stage]):
 
 
 def discard(path: Path) -> None:
-    """A folder is renamed first, so that a crash cannot leave half of a database under its name."""
+    """Mark a database's folder for deletion by renaming it.
+
+    Renaming comes first so that a crash cannot leave half of a database under its name.
+    """
     path.rename(path.with_name(f"{path.name}-{uuid.uuid4().hex[:8]}.gone"))

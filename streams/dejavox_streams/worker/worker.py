@@ -1,4 +1,4 @@
-"""One member of a consumer group: a Faust app, and what its agents read, keep and send through."""
+"""One member of a consumer group: a Faust app, with its agents' inputs, state and outputs."""
 
 import asyncio
 import time
@@ -47,7 +47,7 @@ from dejavox_streams.worker.watchdog import Watchdog
 _CHECKPOINT_EVERY_S = _EXPIRE_EVERY_S = 1
 _LONGEST_TICK_S = 10
 _STALLED_AFTER_S = 25
-# A preview is for attacks that are under way. It leaves a backlog to the replay.
+# A preview is for attacks that are under way, so it skips older parcels. The replay reads those.
 _PREVIEWED_MS = 30_000
 
 Agent = Callable[[AsyncIterator[Slice]], Awaitable[None]]
@@ -62,7 +62,10 @@ class Worker:
         health: Health,
         unusable_topics: Collection[str] = (),
     ) -> None:
-        """`unusable_topics` are optional ones that are missing, or that this user may not use."""
+        """Set up the Faust app and the Kafka clients, without starting them.
+
+        `unusable_topics` are optional topics that are missing, or that this user may not use.
+        """
         self.settings, self.topics, self._health = settings, Topics(settings), health
         self._history, self._unusable_topics = history, unusable_topics
         self._wire = Wire(history, Formatter(settings, history.secret), now_ms)
@@ -84,7 +87,7 @@ class Worker:
         self._watchdog = Watchdog(health, self._inputs, self._consumer, self.topics.queries)
         self._tick_callbacks: list[Callable[[], Awaitable[None]]] = []
         self.on_parcel: Callable[[Place, Parcel], object] = lambda place, parcel: None
-        """It is shown each parcel that a stage is about to be given."""
+        """A callback that receives each parcel just before a stage processes it."""
 
     def agent(
         self, topic: str, *, stage: str, records: int, stalled_after_s: float = _STALLED_AFTER_S
@@ -123,7 +126,7 @@ class Worker:
         return stores
 
     def on_tick(self, callback: Callable[[], Awaitable[None]]) -> None:
-        """Call it every few seconds, while this worker is consuming."""
+        """Register a callback that runs every few seconds while this worker is consuming."""
         self._tick_callbacks.append(callback)
 
     async def process(self, table: TableStores[Any], work: Slice) -> None:
@@ -151,14 +154,14 @@ class Worker:
     async def send_ticks(
         self, stream: Stream, partitions: Iterable[int] | None = None, tick: Tick | None = None
     ) -> None:
-        """By default, to each of this worker's own partitions of the stream."""
+        """Send a tick to partitions of a stream: by default, to those that this worker owns."""
         if partitions is None:
             topic = self.topics.of(stream)
             partitions = [tp.partition for tp in self._inputs.queues() if tp.topic == topic]
         await self._send_records(self._wire.tick(Place(stream, n), tick) for n in partitions)
 
     async def run(self, stop: asyncio.Event) -> None:
-        """Until `stop`. Then finish what is in hand, commit it, and leave the group."""
+        """Run until `stop` is set, then finish the current work, commit, and leave the group."""
         self._health.progressed()
         expiring = _background(self._keep_expiring())
         await asyncio.gather(self._producer.start(), self._restorer.start())
@@ -227,7 +230,10 @@ class Worker:
             exit_or_restart(error)
 
     async def _keep_checkpointing(self, stop: asyncio.Event) -> None:
-        """It is never cancelled, because a checkpoint that is cut short cannot be run again."""
+        """Run a checkpoint every second until `stop` is set.
+
+        This task is never cancelled, because a checkpoint that is cut short cannot be run again.
+        """
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), _CHECKPOINT_EVERY_S)
@@ -235,7 +241,7 @@ class Worker:
             await self._checkpoint.run()
 
     async def _keep_expiring(self) -> NoReturn:
-        """Slice after slice until nothing is left, with the agents running in between."""
+        """Keep deleting expired rows, a slice at a time, so that the agents can run in between."""
         while True:
             stores = [held.store for tables in self._tables for held in tables.held.values()]
             expired = [expiry.expire_slice(s, self.settings.rules, now_ms()) for s in stores]
@@ -262,7 +268,7 @@ class Worker:
 
 
 def _background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    """A task whose failure ends the worker."""
+    """Start a background task whose failure ends the worker."""
 
     def on_done(task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
