@@ -30,6 +30,7 @@ def started(monkeypatch):
     class Echo:
         def __init__(self, *arguments, **options):
             limits.append(thread_limit())
+            self.failures = []
 
         def __call__(self, batch):
             return batch

@@ -123,9 +123,10 @@ class DecoderPool:
         try:
             return child(batch)
         finally:
-            while child.failures:
-                self._on_crash(child.failures.pop())
+            failures, child.failures = child.failures, []
             self._idle.put(child)
+            for part in failures:
+                self._on_crash(part)
 
 
 class _ReadAhead:
