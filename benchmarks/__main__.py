@@ -22,6 +22,7 @@ _BENCHMARKS = {
             embedded.scan_floods,
             embedded.formats,
             embedded.commands,
+            embedded.full_bucket,
             embedded.rejections,
             inputs.inputs,
             oneshot.scan_with_model,

@@ -56,19 +56,19 @@ def records(count, seconds=3):
 def floods(count):
     """Genuine traffic and then campaigns, each as clips with their accounts."""
     x, rng = originals()[0], np.random.default_rng(0)
-    snr_db = _close_call_snr(x, rng)
+    snr_db = _heavy_noise_snr(x, rng)
     return {
         "genuine": ((c, f"customer-{n % (count // 5)}") for n, c in enumerate(speech(count))),
         "plain copies": ((c, "victim") for c in probes(x, count)),
         "plain copies at rotating accounts": (
             (c, f"victim-{n}") for n, c in enumerate(probes(x, count))
         ),
-        "close calls": ((effects.noise(x, snr_db, rng), "victim") for _ in range(count)),
+        "noisy copies": ((effects.noise(x, snr_db, rng), "victim") for _ in range(count)),
         "copies at changing speed": ((disguises.speed(x, rng, ()), "victim") for _ in range(count)),
     }
 
 
-def _close_call_snr(x, rng):
+def _heavy_noise_snr(x, rng):
     """The least noise at which two copies mostly score under a sure match."""
 
     def noisy(snr_db):
@@ -78,4 +78,4 @@ def _close_call_snr(x, rng):
         scores = [align(noisy(snr_db), noisy(snr_db)).score for _ in range(12)]
         if np.quantile(scores, 0.75) < Rules().thresholds.match_score:
             return snr_db
-    raise AssertionError("no noise makes close calls of this clip")
+    raise AssertionError("no noise brings this clip under a sure match")

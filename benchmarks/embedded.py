@@ -133,8 +133,26 @@ def floods(scratch, scale):
         )
 
 
+def full_bucket(scratch, scale):
+    """A query is screened against every one in its account's bucket."""
+    speech = list(clips.speech(int(1_000 * scale)))
+    at_new_accounts = [query(x, speaker=f"c{n}") for n, x in enumerate(speech)]
+    at_one_account = [query(x, speaker="regular") for x in speech]
+    checker(Detector())
+    new, full = interleaved_ms(
+        (Detector().check, at_new_accounts), (Detector().check, at_one_account)
+    )
+    yield Row(
+        "Python API, a query at an account with a full bucket",
+        full / new,
+        "x one at a new account",
+        "<= 2",
+        f"{full:.2f} ms",
+    )
+
+
 def rejections(scratch, scale):
-    """Rejected queries that match nothing are searched again, at other pitches."""
+    """Rejected queries that match nothing are searched again, for heavier disguises."""
     speech = list(clips.speech(int(1_000 * scale)))
 
     def queries(accepted):

@@ -9,7 +9,7 @@ from contextlib import closing
 from dejavox.runtime.allowlist import AllowList
 from dejavox.runtime.decoder_process import DecoderProcess
 from dejavox.settings import Settings
-from dejavox.stages.cluster.stage import warm_up
+from dejavox.stages.compiling import warm_up
 from dejavox.state import hashing
 from dejavox.state.deployment import History
 from dejavox_agents import campaign, cluster, dismissals, fingerprint, oneshot

@@ -151,6 +151,7 @@ class KeyPosting(Struct, frozen=True, array_like=True, tag=4):
     spot: Spot
     excerpt: bytes
     """The signature of that spot."""
+    kind: KeyKind = KeyKind.COARSE
 
 
 class Referral(Struct, frozen=True, array_like=True, tag=5):
@@ -239,6 +240,31 @@ class Link(IntEnum):
     """Each is half of a different near-identical pair, at one account."""
 
 
+class MatchRule(IntEnum):
+    """What showed two queries to be one recording."""
+
+    WAVEFORM = 1
+    HARMONICS = 2
+    WAVERING = 3
+    DISGUISED = 4
+
+    @property
+    def description(self) -> str:
+        return (
+            "the same waveform",
+            "the same harmonics",
+            "the same harmonics at a wavering speed",
+            "the harmonics of several rejected queries, in another order or at another speed",
+        )[self - 1]
+
+
+class MatchEvidence(Struct, frozen=True, array_like=True):
+    """How strongly two queries are one recording, and by which rule. See `matching/evidence.py`."""
+
+    strength: float
+    rule: MatchRule
+
+
 class Match(Struct, frozen=True, array_like=True, tag=1):
     """Two queries that belong together. `new` is the one that arrived later."""
 
@@ -254,6 +280,8 @@ class Match(Struct, frozen=True, array_like=True, tag=1):
     In `default`, a match carries the signatures and sketches that matched, so that the campaign
     stage can tell a prompt from an attack.
     """
+    evidence: MatchEvidence | None = None
+    """None if the match is sure on other grounds, such as identical samples."""
 
     @property
     def is_at_one_account(self) -> bool:

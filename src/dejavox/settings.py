@@ -50,25 +50,27 @@ class Settings(Struct, frozen=True, kw_only=True):
     profile: Annotated[Profile, _about("`paper` is LSH-GPD as published")] = "default"
     window: Annotated[str | float, _about("How far apart matches may be: 90s, 30m, 24h")] = "24h"
     secret: Annotated[
-        str | None, _about("Seals the state and salts the hashes; else one is made", secret=True)
+        str | None, _about("Encrypts state and salts hashes. Default: a generated one", secret=True)
     ] = None
     state: Annotated[str | None, _about("The folder for RocksDB")] = None
-    match_score: Annotated[float, _about("The local DTW score of a match", gt=0)] = (
+    match_score: Annotated[float, _about("The strength of a sure match, which can page", gt=0)] = (
         DEFAULT.match_score
     )
-    close_score: Annotated[float, _about("The lowest score of a close call", gt=0)] = (
-        DEFAULT.close_score
-    )
+    close_score: Annotated[
+        float, _about("The strength of a likely match, which only steps a caller up", gt=0)
+    ] = DEFAULT.close_score
     paper_distance: Annotated[float, _about("`paper`'s FastDTW threshold", gt=0)] = (
         DEFAULT.paper_distance
     )
-    allow: Annotated[str | None, _about("A TOML file of monitors and prompts to spare")] = None
+    allow: Annotated[str | None, _about("The allow-list: a TOML file of monitors and prompts")] = (
+        None
+    )
 
     # One-shot attacks.
     model: Annotated[
         str | None, _about("resemblyzer, ecapa, an ONNX file, module:function, or a URL")
     ] = None
-    model_token: Annotated[str | None, _about("For the scoring service", secret=True)] = None
+    model_token: Annotated[str | None, _about("The scoring service's token", secret=True)] = None
     calibration: Annotated[str | None, _about("The file that `dejavox calibrate` wrote")] = None
     enrol: Annotated[str | None, _about("A folder with a folder of audio for each speaker")] = None
     role: Annotated[
@@ -91,20 +93,22 @@ class Settings(Struct, frozen=True, kw_only=True):
     )
     encoding: Annotated[
         Literal["pcm_s16le", "pcm_s16be", "mulaw", "alaw", "gsm"] | None,
-        _about("Of headerless audio whose record does not say"),
+        _about("The encoding of headerless audio, if its record gives none"),
     ] = None
-    sample_rate: Annotated[int | None, _about("Of headerless audio, in Hz")] = None
-    channels: Annotated[int | None, _about("Of headerless audio")] = None
+    sample_rate: Annotated[int | None, _about("The sample rate of headerless audio, in Hz")] = None
+    channels: Annotated[int | None, _about("The number of channels in headerless audio")] = None
     channel: Annotated[
         Annotated[int, Meta(ge=1)] | None,
-        _about("The channel that the verifier hears, from 1; else each is checked"),
+        _about("The channel that the verifier hears, from 1. Default: each is checked"),
     ] = None
     registry: Annotated[str | None, _about("The schema registry's URL, for Avro or Protobuf")] = (
         None
     )
-    registry_user: Annotated[str | None, _about("For the registry")] = None
-    registry_password: Annotated[str | None, _about("For the registry", secret=True)] = None
-    registry_ca: Annotated[str | None, _about("A PEM file that the registry is checked by")] = None
+    registry_user: Annotated[str | None, _about("The schema registry's user name")] = None
+    registry_password: Annotated[
+        str | None, _about("The schema registry's password", secret=True)
+    ] = None
+    registry_ca: Annotated[str | None, _about("CA certificates for the registry, in PEM")] = None
     descriptor: Annotated[
         str | None, _about("For Protobuf with no registry: a file from `protoc -o`")
     ] = None
@@ -113,8 +117,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         list[str], _about("Where `audio` may point: s3://BUCKET/PREFIX/ or /FOLDER/")
     ] = field(default_factory=list)
     s3_endpoint: Annotated[str | None, _about("The URL of a store other than Amazon S3")] = None
-    s3_ca: Annotated[str | None, _about("A PEM file that the store is checked by")] = None
-    aws_region: Annotated[str | None, _about("Of the buckets, and of Amazon MSK")] = None
+    s3_ca: Annotated[str | None, _about("CA certificates for the S3 store, in PEM")] = None
+    aws_region: Annotated[
+        str | None, _about("The AWS region of the S3 buckets and of Amazon MSK")
+    ] = None
 
     # Kafka.
     broker: Annotated[str, _about("HOST:PORT, or several with commas")] = "localhost:9092"
@@ -124,15 +130,15 @@ class Settings(Struct, frozen=True, kw_only=True):
     topic: Annotated[str, _about("The topic of queries", pattern=_TOPIC)] = "voice.queries"
     partitions: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        _about("Of a new deployment's buckets, which is the most workers it can use; else 12"),
+        _about("A new deployment's partition count, which limits its workers. Default: 12"),
     ] = None
     campaign_partitions: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        _about("Of a new deployment's campaigns, which divide by tenant; else 1"),
+        _about("Partitions of a new deployment's campaigns, divided by tenant. Default: 1"),
     ] = None
     replication: Annotated[
         Annotated[int, Meta(ge=1)] | None,
-        _about("Of new topics; else 3, or as many as there are brokers"),
+        _about("The replication factor of new topics. Default: 3, or all brokers if fewer"),
     ] = None
     listen: Annotated[
         str | None, _about("HOST:PORT or PORT for HTTP: health, metrics, `serve`")
@@ -140,44 +146,46 @@ class Settings(Struct, frozen=True, kw_only=True):
     tls: Annotated[
         bool | None, _about("Encrypt; on by default with SASL or any of the TLS files")
     ] = None
-    tls_ca: Annotated[str | None, _about("A PEM file that the brokers are checked by")] = None
+    tls_ca: Annotated[str | None, _about("CA certificates for the brokers, in PEM")] = None
     tls_cert: Annotated[str | None, _about("A PEM certificate, for mutual TLS")] = None
-    tls_key: Annotated[str | None, _about("That certificate's key file")] = None
-    tls_key_password: Annotated[str | None, _about("For that key", secret=True)] = None
+    tls_key: Annotated[str | None, _about("The private key file of `tls_cert`")] = None
+    tls_key_password: Annotated[str | None, _about("The password of `tls_key`", secret=True)] = None
     sasl: Annotated[
         Literal["plain", "scram-sha-256", "scram-sha-512", "oauth", "aws-msk-iam"] | None,
         _about("The SASL mechanism"),
     ] = None
-    sasl_user: Annotated[str | None, _about("For SASL; with OAuth, the client's id")] = None
+    sasl_user: Annotated[str | None, _about("The SASL user name, or the OAuth client's id")] = None
     sasl_password: Annotated[
-        str | None, _about("For SASL; with OAuth, the client's secret", secret=True)
+        str | None, _about("The SASL password, or the OAuth client's secret", secret=True)
     ] = None
     oauth_url: Annotated[str | None, _about("The OAuth server's token endpoint")] = None
-    oauth_scope: Annotated[str | None, _about("The scope to ask it for")] = None
-    oauth_ca: Annotated[str | None, _about("A PEM file that it is checked by")] = None
-    oauth_extensions: Annotated[dict[str, str], _about("Sent to the broker beside the token")] = (
-        field(default_factory=dict)
-    )
+    oauth_scope: Annotated[str | None, _about("The OAuth scope to request")] = None
+    oauth_ca: Annotated[str | None, _about("CA certificates for the OAuth server, in PEM")] = None
+    oauth_extensions: Annotated[
+        dict[str, str], _about("SASL extensions to send with the OAuth token")
+    ] = field(default_factory=dict)
 
     # The HTTP server.
     serve_token: Annotated[
-        str | None, _about("What callers must send; needed off loopback", secret=True)
+        str | None, _about("The bearer token for callers. Required except on loopback", secret=True)
     ] = None
     serve_cert: Annotated[str | None, _about("A PEM certificate chain, for HTTPS")] = None
-    serve_key: Annotated[str | None, _about("That certificate's key file")] = None
-    serve_key_password: Annotated[str | None, _about("For that key", secret=True)] = None
+    serve_key: Annotated[str | None, _about("The private key file of `serve_cert`")] = None
+    serve_key_password: Annotated[
+        str | None, _about("The password of `serve_key`", secret=True)
+    ] = None
     deadline_ms: Annotated[
         int, _about("After this long, the answer is `unchecked`", ge=1, le=60_000)
     ] = 1_000
-    max_requests: Annotated[int, _about("The most records in hand at once", ge=1)] = 64
+    max_requests: Annotated[int, _about("The most requests to handle at once", ge=1)] = 64
 
     # Alerts.
-    format: Annotated[Literal["ocsf", "ecs", "cef"], _about("Of alerts")] = "ocsf"
+    format: Annotated[Literal["ocsf", "ecs", "cef"], _about("The format of alerts")] = "ocsf"
     pseudonymise: Annotated[
         bool, _about("Show accounts, phone numbers and call ids only as keyed hashes")
     ] = False
     heartbeat: Annotated[
-        str | float | None, _about("Say this often, on the alerts topic, that detection runs")
+        str | float | None, _about("The interval between heartbeats on the alerts topic")
     ] = None
 
     @classmethod

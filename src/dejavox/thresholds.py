@@ -30,6 +30,18 @@ class Thresholds:
     voiced_ripple_db: float = 2.1
     """dB between neighbouring bands, on average. Harmonics give more, and noise gives less."""
 
+    movement_db: float = 3.0
+    """dB in the average band. Where harmonics are scarce, a voice's envelope changes this much.
+
+    That is between frames that do not overlap. Noise through a fixed filter changes by about half.
+    """
+
+    harmonic_share: float = 1 / 3
+    """Of a clip's loud frames. If this many have harmonics, the rest are not searched for movement.
+
+    They are consonants, or the line's noise.
+    """
+
     click_db: float = 20
     """dB. A moment that stands this far above most of its frame is a click, and not a voice."""
 
@@ -61,15 +73,47 @@ class Thresholds:
     """
 
     speech_frames: int = 4
-    """Voiced frames, with three or more harmonics.
+    """Voiced frames, with three or more harmonics or with a moving envelope.
 
     With fewer, a clip is silence, noise or a tone.
     """
 
     # When one query is a copy of another.
 
-    waveform_z: float = 10
-    """Standard deviations of the sketches' correlation. A person's repeats stay under 8.5."""
+    match_score: float = 300
+    """Strength of a sure match, which pages. No repeat of a phrase is known to have reached it."""
+
+    close_score: float = 190
+    """Strength of a likely match, which only makes a query suspect. Very few repeats reach it."""
+
+    score_per_doubling: float = 10
+    """Strength that a likely match needs beyond that, each time a caller's repeats in view double.
+
+    The best of many repeats is closer than the best of few. A key's bucket holds too few of one
+    person's queries to count them, so there it is assumed that an account has `speaker_bucket_rows`
+    repeats, and that queries with no account have half as many.
+    """
+
+    standard_score: float = 745
+    """A clip's score against itself, at which score and strength are equal: 0.6 s of speech."""
+
+    longest_score: float = 3_000
+    """A clip's score against itself. Longer clips count as this, since repeats score no higher."""
+
+    score_per_z: float = 30
+    """Strength for each unit of z. A z of 10 is sure, and a person's repeats stay under 8.5."""
+
+    short_stretch_cost: float = 20
+    """Taken off the z of a short stretch, divided by its number of 16 ms words.
+
+    The best of several short stretches of a repeat correlates better than the whole does.
+    """
+
+    short_stretch_support: float = 1.5
+    """Times the signatures' score. A short stretch keeps that much strength, or else half its own.
+
+    Two clear voices whose pitch happens to glide alike for 0.2 s correlate well, but score little.
+    """
 
     trial_z: float = 4.5
     """Standard deviations.
@@ -87,7 +131,10 @@ class Thresholds:
     """
 
     highest_rival: float = 14.0
-    """Standard deviations. A higher second peak is an echo of the copy, and counts as only this."""
+    """Standard deviations. A higher second peak is an echo of the copy, and counts as only this.
+
+    If a third peak is higher too, the pitch does not move, and the second counts in full.
+    """
 
     stretch_agreement: float = 1 / 3
     """Share of the typical agreement of two sketches.
@@ -103,35 +150,11 @@ class Thresholds:
     alike_score: float = 20
     """Score. Clips that reach it may be the same words: they count as repeats."""
 
-    match_score: float = 300
-    """Score of a sure match. People who repeat a phrase almost never reach it."""
+    beyond_doubt: float = 1.5
+    """Times `match_score`. Harmonics that are weaker than this must also keep time, to be sure."""
 
-    close_score: float = 190
-    """Score. From here up to `match_score` is a close call, which is examined further."""
-
-    score_per_repeat: float = 6
-    """Score that is added to both of those, for each other row of the bucket that is alike.
-
-    The best of many genuine repeats scores higher than the best of few, and a practised speaker's
-    can score over 400. The bars rise to match, so that a customer who calls all day is not flagged.
-    A key's bucket holds too few of one person's queries to count them, so there it is assumed that
-    an account has `speaker_bucket_rows` repeats, and that queries with no account have half as
-    many.
-    """
-
-    tight_agreement: float = 0.75
-    """From 0 for unrelated frames to 1 for equal ones.
-
-    A close call that agrees this well is a match.
-
-    People cannot repeat themselves so exactly, and a very short clip cannot earn a higher score.
-    """
-
-    straight_share: float = 0.95
-    """Of a close call's DTW path.
-
-    A copy keeps time, so this much of that lies on a straight line.
-    """
+    straight_share: float = 0.9
+    """Of a FastDTW path. A copy keeps time, so this much of its path lies on a straight line."""
 
     straight_tolerance_frames: float = 0.7
     """Frames from that line.
@@ -139,36 +162,35 @@ class Thresholds:
     A path moves in whole frames, so even a copy's is not exactly on it.
     """
 
-    timing_frames: int = 48
-    """Frames that the timing check covers. A longer path would run past a short match."""
+    timing_frames: int = 64
+    """Frames that FastDTW is given. This bounds its cost."""
 
-    shift_gain: float = 120
+    shift_steps: int = 7
+    """Pitch steps of 3% each way. Two copies that each differ by a tenth are a fifth apart."""
+
+    pitch_searches: int = 2
+    """Earlier queries of one bucket against which every pitch is tried. This bounds the cost."""
+
+    wavering_frames: int = 48
+    """Frames in which a wavering speed or a new order is sought. More would favour repeats."""
+
+    steady_share: float = 0.4
+    """Of the score at a steady pitch. It is taken off the score at a wavering one."""
+
+    disguise_gain: float = 120
     """Score that a query must gain against a rejected one, when its pitch or its order may change.
 
-    About one repeat in 100 by a practised speaker gains this much, and most copies whose speed
-    wavers.
+    About one repeat in 100 by a practised speaker gains this much, and most disguised probes do.
     """
 
-    shift_share: float = 0.125
+    disguise_share: float = 0.125
     """Of a perfect copy's score. A long clip must gain this much, since it has more chances to.
 
     A caller who says the same few words in a new order each time gains most.
     """
 
-    shifted_copies: int = 3
+    disguised_copies: int = 3
     """Rejected queries against which it must gain that much. A practised speaker can manage two."""
-
-    shift_steps: int = 7
-    """Pitch steps of 3% each way. Two clips that each waver by a tenth are up to a fifth apart."""
-
-    shift_frames: int = 64
-    """Frames that are compared at each pitch. More would give unrelated speech more chances."""
-
-    clear_sign: float = 0.3
-    """From 0 to 1.
-
-    A shifted band lies between two others, and is marked only if they agree so far.
-    """
 
     candidates: int = 3
     """Earlier queries of one bucket that a new one is aligned with. This bounds its cost."""
@@ -232,7 +254,7 @@ class Thresholds:
     # Patterns at one account.
 
     pair_share: float = 0.5
-    """Of the earlier clip, that a tight match must span to be a pair.
+    """Of the earlier clip, that a sure match must span to be a pair.
 
     A shared prompt spans less.
     """
@@ -292,8 +314,23 @@ class Thresholds:
     prompt_accounts: int = 5
     """Accounts that must share a sound before it is cut out of every match as a prompt."""
 
-    prompts_kept: int = 32
-    """Prompts for each tenant. Every match is compared with each, so this bounds its cost."""
+    prompts_tried: int = 16
+    """The likeliest of a tenant's prompts, with which a match is compared. This bounds its cost."""
+
+    leaking_prompts: int = 3
+    """Different sounds that have opened calls in the window. With this many, a tenant's IVR leaks.
+
+    One attack that hides its recording among other speech makes one such sound, or at most two.
+    """
+
+    silent_queries: int = 9
+    """Queries at one account, in the window, that may hold nothing but a known prompt.
+
+    A muted caller may be asked three times in each of three calls. Any more may be a search.
+    """
+
+    most_prompts: int = 4_096
+    """Prompts and candidates for each tenant. This bounds the memory that its index takes."""
 
     prompt_share: float = 0.5
     """Of each clip. A shared sound that takes up this much is the recording itself, and no prompt.
@@ -307,6 +344,16 @@ class Thresholds:
 
     prompt_parts: int = 3
     """Separate stretches of one clip in which a shared sound is looked for. A prompt may loop."""
+
+    edge_bands: float = 2
+    """Agreeing bands that each frame must average, above chance, to lengthen a shared stretch.
+
+    A stretch crosses a pause to the rest of a prompt, but not to one frame that agrees by chance.
+    """
+
+    edge_loss: float = 64
+    """Bands by which that agreement may fall short before the search ends: a pause of 1 s, or a
+    syllable of unrelated speech. So a caller's answer between two prompts is not part of either."""
 
     blur_frames: int = 3
     """Frames that are cut on each side of a prompt, so that its edges do not make callers look
@@ -367,6 +414,12 @@ class Thresholds:
     """Attempts.
 
     Two may be an honest retry through another encoder, so probing opens at the third.
+    """
+
+    doubt_allowed: float = 0.25
+    """Attempts. A likely match counts as part of an attempt, and probing may be this much short.
+
+    One honest retry and one close repeat fall further short, and so page nobody.
     """
 
     confirmed_above: int = 10

@@ -3,11 +3,12 @@ import numpy as np
 import pytest
 
 from dejavox.audio import effects
-from dejavox.features import anchors, harmonics, signature
+from dejavox.features import anchors, harmonics, signature, tones
 from dejavox.features.adlsh import ad_lsh
 from dejavox.features.analysis import analyse
 from dejavox.features.clip import concatenate
-from dejavox.features.fbank import fbank, paper_fbank
+from dejavox.features.fbank import fbank, paper_fbank, telephone_fbank
+from dejavox.features.narrowband import narrowband
 from tests.support.speech import voice
 
 
@@ -109,3 +110,18 @@ def test_a_clip_can_be_cut_anywhere_and_joined_again(at):
     assert concatenate([before, after]) == clip
     assert clip.blank(0, at).part(at, clip.frame_count) == after
     assert clip.blank(at, clip.frame_count).part(at, clip.frame_count).voiced_bands == 0
+
+
+@pytest.mark.parametrize(("start", "stop"), [(0, 100), (5_000, 7_100), (15_900, 16_000)])
+def test_a_frame_is_intact_if_silencing_left_its_energies_alone(start, stop):
+    samples = narrowband(effects.noise(voice(8), 0, np.random.default_rng(0)))
+    silenced = samples.copy()
+    silenced[start:stop] = 0
+    is_same = (telephone_fbank(samples) == telephone_fbank(silenced)).all(axis=1)
+    np.testing.assert_array_equal(tones.intact_frames(samples, silenced), is_same)
+
+
+def test_only_intact_frames_are_searched_for_movement():
+    energies = fbank(voice(9))
+    assert harmonics.speech(energies, sustained=False).voiced.any()
+    assert not harmonics.speech(energies, sustained=False, intact=False).voiced.any()

@@ -76,7 +76,7 @@ def test_the_compiled_correlation_is_the_plain_one(shift, polarity):
     at = by_lag.argmax()
     rival = max(by_lag[at - 192 : at - 8].max(), by_lag[at + 8 : at + 192].max())
     plain = by_lag[at] - 0.6 * min(rival, 14)
-    (found,) = waveform.correlate(new, [old], peaks(new.signature, [old.signature]), DEFAULT)
+    found = waveform.correlate(new, old, *peaks(new.signature, [old.signature]), DEFAULT)
     assert 0.9 * plain < found.z < 1.05 * plain
     assert found.z > 25
 

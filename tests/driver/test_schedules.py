@@ -34,6 +34,12 @@ def undisturbed(traffic):
     return [orjson.loads(Formatter(Settings(), None)(alert)) for alert in run.alerts]
 
 
+def sure(alerts):
+    """The outcome without likely matches, whose bar depends on which queries arrived before."""
+    likely = {("probing", "Low"), ("replay", "Low")}
+    return [found for found in outcome(alerts) if found[1:3] not in likely]
+
+
 def check_schedule(traffic, seed):
     driver = Driver(seed)
     for day in days(traffic):
@@ -51,8 +57,8 @@ def check_schedule(traffic, seed):
         driver.wait(0)
         driver.wait(26 * HOUR)
 
-    expected = outcome(undisturbed(traffic))
-    assert outcome(driver.read(Stream.ALERTS)) == expected, f"schedule {seed} disagrees"
+    expected = sure(undisturbed(traffic))
+    assert sure(driver.read(Stream.ALERTS)) == expected, f"schedule {seed} disagrees"
     attackers = {name for names, kind, *_ in expected if kind != "background" for name in names}
     assert attackers <= {verdict["id"] for verdict in driver.read(Stream.FLAGGED)}
     assert driver.read(Stream.DEAD_LETTERS)

@@ -155,9 +155,10 @@ def test_a_rejected_replay_of_an_accepted_call_is_not_critical(seed, re_encoded)
     driver = tell([original_and_replay(re_encoded, accepted=False)], seed)
     assert left_with(driver) == [("replay", "Medium")]
     assert {alert["severity"] for alert in driver.read(Stream.ALERTS)} == {"Medium"}
+    rule = " (the same harmonics)" if re_encoded else ""
     assert driver.read(Stream.ALERTS)[-1]["message"] == (
-        "The same recording was sent 2 times at 1 account; the original is its first use, which "
-        "was accepted, and the verifier rejected the replay."
+        f"The same recording was sent 2 times at 1 account{rule}; the original is its first use, "
+        "which was accepted, and the verifier rejected the replay."
     )
 
 

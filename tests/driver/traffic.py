@@ -77,14 +77,15 @@ class Day:
                 self._add(x[: n * len(x) // 3], start_s + call * HOUR + n, **fields)
 
     def _prompt(self):
-        prompt, rng = self._voice(1.2), np.random.default_rng(self._seed)
+        # A shorter prompt could be only a likely match, which the order of arrival may decide.
+        prompt, rng = self._voice(1.5), np.random.default_rng(self._seed)
         for _ in range(7):
             call = effects.noise(np.concatenate([prompt, self._voice(2.4)]), 40, rng)
             self._add(call, self._time(), speaker=self._name())
 
     def _merge(self):
         """Two campaigns, and then a query that is a clear copy of both."""
-        # Shorter voices would make a close call, which the order of arrival may decide.
+        # Shorter voices would make a likely match, which the order of arrival may decide.
         a, b = (self._voice(64 / FRAMES_PER_SECOND) for _ in range(2))
         account, start_s = self._name(), self._time()
         for n, x in enumerate([*probes(a, 3), *probes(b, 3), np.concatenate([a, b])]):

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from dejavox.alerts import pseudonym
 from dejavox.alerts.reading import read_alert
+from dejavox.audio import effects
 from dejavox.cli.main import main
 from dejavox.explain.advice import next_steps
 from dejavox.explain.comparison import compare
@@ -57,8 +58,9 @@ def test_the_page_is_whole_and_self_contained(scanned):
     assert re.findall(r'(?:src|href)="([^,]*)', page) == ["data:image/png;base64"] * 4
     assert re.findall(r"probe-\d|genuine", page) == [f"probe-{n}" for n in range(5)]
     assert all(text in page for text in ("Critical.", "0.71", "<strong>accepted", "&lt;script&gt;"))
-    members, repeat = re.search(r"correlation, z</td>.*?>(\d+)<.*?>(\d+)<", page).groups()
-    assert int(repeat) < 15 < int(members)
+    (rule, members), (_, repeat) = re.findall(r"<td>(the same \w+|none)</td>.*?>(\d+)<", page)
+    assert rule == "the same harmonics"
+    assert int(repeat) < 190 < 300 < int(members)
     assert not re.search("<script|<audio|\x00|\u202e", page)
     assert (folder / "page.html").stat().st_mode & 0o077 == 0
 
@@ -92,10 +94,29 @@ def test_other_formats_and_pseudonyms(scanned, tmp_path, format):
     members = read_alert((folder / "alerts.jsonl").read_bytes().splitlines()[0]).members
     (tmp_path / "alerts").write_bytes(line(finding(members), format, pseudonymise=True))
     page = explain(folder, finding().uid, tmp_path / "alerts")
-    assert ("probe-1" in page, "victim-" in page, page.count("<img")) == (True, False, 4)
+    assert ("probe-1" in page, "victim-" in page) == (True, False)
+    # Two members are compared in two pictures, and are too few for a timeline or a chart of scores.
+    assert (len(members), page.count("<img"), "Score over time" in page) == (2, 2, False)
     assert not re.search(r"2079460000|call-\d", page)
     assert pseudonym("+442079460000", b"secret", "source") in page
     assert pseudonym("call-1", b"secret", "call") in page
+
+
+def test_a_replays_page_leads_with_its_uses_and_names_the_rule(tmp_path):
+    uses = [
+        record(x, f"use-{n}", time=T0 + 3600 * n, speaker="v", call=f"c{n}", accepted=n == 0)
+        for n, x in enumerate([voice(0), effects.speed(voice(0), 1.05)])
+    ]
+    (tmp_path / "queries.jsonl").write_bytes(b"\n".join(uses))
+    alerts = dejavox("scan", "queries.jsonl", cwd=tmp_path).stdout
+    (tmp_path / "alerts.jsonl").write_text(alerts)
+    page = explain(tmp_path, orjson.loads(alerts.splitlines()[0])["finding_info"]["uid"])
+    assert re.findall("<h2>(.*?)</h2>", page)[:2] == ["The original and its replays", "Next step"]
+    told = re.findall(r"<td>(original|replay)</td><td>(\w+)</td>", page)
+    assert told == [("original", "accepted"), ("replay", "rejected")]
+    assert "<td>the same harmonics</td>" in page
+    # At another speed the waveforms do not correlate, so only the spectrograms are drawn.
+    assert page.count("<img") == 1
 
 
 def section(page, title):

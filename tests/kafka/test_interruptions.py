@@ -8,7 +8,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from dejavox_streams.worker.checkpoint import Record
+from dejavox_streams.worker.checkpoint import ProducerRecord
 from dejavox_streams.worker.outbox import Outbox
 from tests.kafka.rig import Exited, batch, let_tasks_run, new_rig
 from tests.kafka.rig import stay_in_this_process as stay_in_this_process
@@ -36,7 +36,7 @@ def test_drain_waits_for_a_send_that_the_producer_has_not_taken():
             return delivery
 
         box = Outbox(SimpleNamespace(send=send_when_there_is_room))
-        sending = asyncio.create_task(box.send([Record("alerts", b"alert")]))
+        sending = asyncio.create_task(box.send([ProducerRecord("alerts", b"alert")]))
         draining = asyncio.create_task(box.drain())
         for step in (has_room.set, lambda: delivery.set_result(SimpleNamespace(offset=3))):
             await let_tasks_run()

@@ -16,7 +16,8 @@ from tests.support.speech import CORPUS, manifest, voice
 def test_the_quick_evaluation(tmp_path):
     need(importlib.util.find_spec("resemblyzer"), "the lab extra")
     manifest("sentences")
-    parts = ("--only", "genuine", "attacks", "disguises", "break-ins", "calls", "situations")
+    parts = ("--only", "genuine", "attacks", "disguises", "break-ins", "calls", "replays")
+    parts += ("situations",)
     folders = ("--out", tmp_path, "--cache", tmp_path)
     # PyTorch's threads spin while they wait for a core that other tests are using.
     done = dejavox(
@@ -30,7 +31,11 @@ def test_the_quick_evaluation(tmp_path):
     assert all(row["right"] for row in results["situations"])
     assert not any(row["paged"] for row in results["lines"])
     assert not any(row["detectors"]["default"]["findings"] for row in results["genuine"])
-    assert all(r["same_account"] == 1 for r in results["replays"] if r["set"] == "sentences")
+    replays = {
+        r["channel"]: r["same_account"] for r in results["replays"] if r["set"] == "sentences"
+    }
+    assert all(found["flagged"] == 1 for found in replays.values())
+    assert all(replays[name]["paged"] == 1 for name in ("G.711", "Opus", "a room"))
     assert all(row["linked"] == 1 for row in results["loud"] if row["set"] == "sentences")
     break_ins = {row["attacker"]: row for row in results["break_ins"]}
     assert break_ins["FakeBob"]["paged_at"] == [3, 3]

@@ -26,7 +26,7 @@ def peak_hz(x):
 
 def test_a_calibration_chooses_among_every_published_kind():
     published = (
-        "Quantization Codec Resample Filtering Smoothing Noisifier Reverber TimeScale CorpusClip "
+        "Quantization Codec Resample Filtering Smoothing Noisifier Reverber TimeScale Clip "
         "DropChunk DropFreq PitchShift TimeShift GriffinLim LPC"
     )
     assert {steps(variant)[-1].kind for variant in fitting.POOL} >= set(published.split())

@@ -11,6 +11,10 @@ _BROKEN_IN = (
     "Treat each account that let {} in as taken over: end its sessions, review what was done in "
     "that call, and reach the customer by another channel."
 )
+_LIKELY = (
+    "These queries are only likely to be copies: now and then, a person repeats a phrase as "
+    "closely. If the verifier accepted a later one without a second factor, listen to both."
+)
 _BY_KIND: dict[str, str] = {
     Kind.PROBING: f"Somebody is adjusting one recording until the verifier accepts it. {_STEP_UP}",
     Kind.REPLAY: (
@@ -50,7 +54,8 @@ def next_steps(finding: Alert, *, any_let_in: bool) -> list[str]:
     steps = []
     if (is_attack and any_let_in) or finding.severity == "critical":
         steps.append(_BROKEN_IN.format("a replay" if finding.kind == Kind.REPLAY else "a member"))
-    steps.append(_BY_KIND[finding.kind])
+    is_only_likely = finding.severity == "low" and finding.kind in (Kind.PROBING, Kind.REPLAY)
+    steps = [_LIKELY] if is_only_likely else [*steps, _BY_KIND[finding.kind]]
     if finding.is_open:
         command = f'dejavox dismiss {finding.uid[:8]} --reason "..."'
         steps.append(f"If it is harmless, close it: {command}")

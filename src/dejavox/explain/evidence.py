@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 from dejavox.audio import Samples
 from dejavox.audio.decode import decode
 from dejavox.features.analysis import analyse
-from dejavox.matching import local_dtw, waveform
+from dejavox.matching import evidence, local_dtw, waveform
 from dejavox.thresholds import Thresholds
+from dejavox_schemas.internal import MatchEvidence
 
 
 @dataclass(frozen=True)
 class Measurements:
-    score: float
+    evidence: MatchEvidence
     z: float
     z_by_lag: NDArray[np.float64]
 
@@ -26,10 +27,11 @@ def between(first: Samples, second: Samples, thresholds: Thresholds) -> Measurem
     if not (a and b):
         return None
     (peak,) = local_dtw.peaks(a.clip.signature, [b.clip.signature])
-    (correlation,) = waveform.correlate(a.clip, [b.clip], [peak], thresholds)
+    correlation = waveform.correlate(a.clip, b.clip, peak, thresholds)
     by_lag = waveform.z_by_lag(a.clip, b.clip, peak, thresholds)
     # The detector gives up early on a pair that is plainly no copy, and then has no z of its own.
-    return Measurements(peak.score, correlation.z or float(np.abs(by_lag).max()), by_lag)
+    z = correlation.z or float(np.abs(by_lag).max())
+    return Measurements(evidence.between(b.clip, a.clip, thresholds).evidence, z, by_lag)
 
 
 def of_a_repeat(thresholds: Thresholds) -> Measurements:

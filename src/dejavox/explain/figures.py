@@ -59,7 +59,7 @@ def side_by_side(comparison: AlignedPair, numbers: Sequence[int]) -> str:
 
 
 def waveforms(
-    evidence: Measurements, repeat: Measurements, numbers: Sequence[int], waveform_z: float
+    evidence: Measurements, repeat: Measurements, numbers: Sequence[int], sure_z: float
 ) -> str:
     figure = pages.new_figure(height=2.8)
     titles = ("Members {} and {}".format(*numbers), "A repeat, for comparison")
@@ -67,7 +67,7 @@ def waveforms(
     for axes, title, each in zip(panels, titles, (evidence, repeat), strict=True):
         lags_ms = (np.arange(len(each.z_by_lag)) - len(each.z_by_lag) / 2) / 4
         axes.plot(lags_ms, each.z_by_lag, color="#2f6db5", linewidth=0.9)
-        for bar in (-waveform_z, waveform_z):
+        for bar in (-sure_z, sure_z):
             axes.axhline(bar, color="#c62828", linestyle="--", linewidth=1)
         axes.set(title=title, xlabel="Lag, ms")
     panels[0].set(ylabel="Correlation, z")

@@ -16,10 +16,13 @@ from dejavox.explain.comparison import compare
 from dejavox.stages.attempts import split_first_attempt
 from dejavox.thresholds import Thresholds
 from dejavox_schemas.finding import Kind, Member
+from dejavox_schemas.internal import MatchRule
 
 # Shown as escapes: in a sender's text they could reverse an account's name, or hide in it.
 _UNSEEN = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u200b\u2028-\u202e\u2066-\u2069]")
 _NAMES_SHOWN = 200
+# A chart of one or two points says no more than the table of members.
+_FEWEST_TO_CHART = 3
 
 
 def render(
@@ -28,22 +31,24 @@ def render(
     timed = [exhibit for exhibit in exhibits if exhibit.member.time_ms]
     accounts = Counter(exhibit.member.speaker for exhibit in timed)
     clips = [(n, e.samples) for n, e in enumerate(exhibits, 1) if e.samples is not None]
-    pair = None
+    pair: dict[str, object] | None = None
     if len(clips) > 1:
         (first_number, first), (last_number, last) = clips[0], clips[-1]
-        comparison = compare(first, last)
-        pair = {
-            "numbers": (first_number, last_number),
-            "image": figures.side_by_side(comparison, (first_number, last_number)),
-            "identical": np.array_equal(first, last),
-            "mean_db": float(np.abs(comparison.difference).mean()),
-        }
-        if found := evidence.between(first, last, thresholds):
-            repeat = evidence.of_a_repeat(thresholds)
-            image = figures.waveforms(
-                found, repeat, (first_number, last_number), thresholds.waveform_z
+        pair = {"numbers": (first_number, last_number), "identical": np.array_equal(first, last)}
+        if not pair["identical"]:
+            comparison = compare(first, last)
+            pair["image"] = figures.side_by_side(comparison, (first_number, last_number))
+            pair["mean_db"] = float(np.abs(comparison.difference).mean())
+        if not pair["identical"] and (found := evidence.between(first, last, thresholds)):
+            repeat, sure_z = (
+                evidence.of_a_repeat(thresholds),
+                thresholds.match_score / thresholds.score_per_z,
             )
-            pair |= {"evidence": found, "repeat": repeat, "waveforms": image}
+            pair |= {"evidence": found.evidence, "repeat": repeat.evidence}
+            # After a change of speed or phase, the correlation is flat and shows nothing.
+            if found.z >= sure_z or found.evidence.rule is MatchRule.WAVEFORM:
+                numbers = first_number, last_number
+                pair["waveforms"] = figures.waveforms(found, repeat, numbers, sure_z)
     listed = listed_members(alerts)
     numbered = [(n, exhibit.member) for n, exhibit in enumerate(exhibits, 1)]
     accepted = [(n, member) for n, member in numbered if member.accepted]
@@ -68,11 +73,12 @@ def render(
         names_shown=_NAMES_SHOWN,
         exhibits=exhibits,
         accounts=accounts,
-        timeline=timed and figures.timeline(timed, list(accounts)),
-        scores=any(e.member.score is not None for e in timed) and figures.scores(timed),
+        timeline=len(timed) >= _FEWEST_TO_CHART and figures.timeline(timed, list(accounts)),
+        scores=sum(e.member.score is not None for e in timed) >= _FEWEST_TO_CHART
+        and figures.scores(timed),
         pair=pair,
         when=_when,
-        waveform_z=thresholds.waveform_z,
+        thresholds=thresholds,
     )
     return _UNSEEN.sub(lambda found: found[0].encode("unicode_escape").decode(), page)
 

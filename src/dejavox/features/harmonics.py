@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dejavox.features.compiled import compiled
-from dejavox.features.fbank import Frames
+from dejavox.features.fbank import HOP, WINDOW, Frames
 from dejavox.thresholds import DEFAULT, Thresholds
 
 # A band's stationary noise level is estimated as this quantile of its energy over time.
@@ -19,6 +19,15 @@ _VOICING_BANDS = 48
 # A voice's level is that of its 5th loudest frame, so that a brief shout cannot set it. One word
 # may have fewer frames than that, so the level is at most 12 dB below the loudest frame.
 _VOICE_RANK, _VOICE_RANGE = 5, 10 ** (-12 / 10)
+
+# Frames this far apart share no samples, so a sound must outlast one frame to be seen to move.
+_MOVEMENT_LAG = WINDOW // HOP
+# The envelope has a band for every 3 of FBANK's, each the sum of 6, which smooths harmonics away.
+_ENVELOPE_STEP, _ENVELOPE_WIDTH = 3, 6
+# A band is heard if it is 8 dB over its quietest tenth, and within 40 dB of its frame's strongest.
+_HEARD_MARGIN, _HEARD_QUANTILE, _HEARD_RANGE = 6, 0.1, 1e-4
+# Two envelopes are compared only if this many bands are heard in both. A tone fills fewer.
+_FEWEST_BANDS = 5
 
 
 class Speech(NamedTuple):
@@ -31,33 +40,147 @@ class Speech(NamedTuple):
     faint: NDArray[np.bool_]
     """Whether each frame is so far below the speech level that it could be an echo."""
     voiced: NDArray[np.bool_]
+    """Whether each frame holds a voice: harmonics, or an envelope that moves as in a whisper."""
     bursts: NDArray[np.bool_]
     """Whether each frame is noise louder than the speech. Such frames are masked in `energies`."""
+    lacks_harmonics: bool = False
+    """Whether the voice had to be found by its movement."""
 
 
 def speech(
-    energies: Frames, thresholds: Thresholds = DEFAULT, sustained: NDArray[np.bool_] | bool = True
+    energies: Frames,
+    thresholds: Thresholds = DEFAULT,
+    sustained: NDArray[np.bool_] | bool = True,
+    sustained_over_noise: NDArray[np.bool_] | bool = True,
+    intact: NDArray[np.bool_] | bool = True,
 ) -> Speech | None:
     """Find the speech in a clip's FBANK energies, and hide the rest under a floor.
 
+    A voice is known by its harmonics. A whisper has none, and those of a low or creaky voice are
+    too close to resolve, so where they are scarce it is also known by its moving envelope.
+
     Returns None for silence, steady noise and tones, which would all match their own kind.
-    Only a `sustained` frame can be voiced, because two clicks in one frame look like harmonics.
+    Only a `sustained` frame is evidence of a voice, because two clicks in one frame look like one.
+    Movement counts only where the frame is `sustained_over_noise`, and is measured only between
+    `intact` frames. The others hold a silenced tone, or what is left of its edge.
     """
     loudness = energies.sum(axis=1) + np.float32(1e-20)
-    voiced = (_ripple_db(energies) > thresholds.voiced_ripple_db) & sustained
+    harmonic = (_ripple_db(energies) > thresholds.voiced_ripple_db) & sustained
+    found, has_peaks = _floored(energies, loudness, harmonic, thresholds)
+    is_enough = has_peaks and np.count_nonzero(harmonic) >= thresholds.speech_frames
+    if is_enough and _share_of_loud(harmonic, loudness, found.level) >= thresholds.harmonic_share:
+        return found
+    moving = _moving_frames(
+        energies * np.reshape(intact, (-1, 1)), sustained_over_noise, thresholds
+    )
+    if not moving.any():
+        return found if has_peaks else None
+    whole, _ = _floored(energies, loudness, harmonic | moving, thresholds)
+    whole = whole._replace(lacks_harmonics=True)
+    # Stored signatures and keys rest on the floor that harmonics give, wherever they give one.
+    return whole._replace(energies=found.energies, level=found.level) if is_enough else whole
+
+
+def _floored(
+    energies: Frames,
+    loudness: NDArray[np.float32],
+    voiced: NDArray[np.bool_],
+    thresholds: Thresholds,
+) -> tuple[Speech, bool]:
+    """Set the floor by those voiced frames, and say whether enough harmonics stand above it."""
     level = speech_level(loudness, voiced, thresholds)
     bursts = ~voiced & (loudness > level * 10 ** (thresholds.burst_db / 10))
     floor = np.float32(10 ** (-thresholds.faint_db / 10) * level / energies.shape[1] + 1e-10)
-    unpadded = energies[loudness >= level * 10 ** (-thresholds.padding_db / 10)]
-    noise = np.sort(unpadded.T)[:, int(len(unpadded) * _NOISE_QUANTILE)]
-    margin = thresholds.noise_margin * min(1.0, len(unpadded) / thresholds.short_clip_frames) ** 2
-    if bursts.any():
+    noise, trust = _steady_noise(energies, loudness, level, _NOISE_QUANTILE, thresholds)
+    margin = thresholds.noise_margin * trust
+    if np.count_nonzero(bursts):
         energies = energies * ~bursts[:, None]
     # Speech is looked for under a lower floor, so that a noisy clip is still checked.
-    if _harmonic_frames(energies, floor + noise * (2.5 + margin / 8)) < thresholds.speech_frames:
-        return None
+    with_peaks = _harmonic_frames(energies, floor + noise * (2.5 + margin / 8))
     faint = loudness < _voice_level(loudness[voiced], level) * 10 ** (-thresholds.echo_db / 10)
-    return Speech(energies + (floor + noise * margin), float(level), faint, voiced, bursts)
+    found = Speech(energies + (floor + noise * margin), float(level), faint, voiced, bursts)
+    return found, with_peaks >= thresholds.speech_frames
+
+
+def _steady_noise(
+    energies: Frames,
+    loudness: NDArray[np.float32],
+    level: np.float32,
+    quantile: float,
+    thresholds: Thresholds,
+) -> tuple[Frames, float]:
+    """Measure each band's quantile, and how far to trust it as noise, from 0 to 1."""
+    unpadded = energies[loudness >= level * 10 ** (-thresholds.padding_db / 10)]
+    noise = np.sort(unpadded.T)[:, int(len(unpadded) * quantile)]
+    return noise, min(1.0, len(unpadded) / thresholds.short_clip_frames) ** 2
+
+
+@compiled
+def _share_of_loud(chosen: NDArray[np.bool_], loudness: NDArray[np.float32], level: float) -> float:
+    """Compute the share of the frames near or above the speech's level that are chosen."""
+    loud = both = 0
+    for t in range(len(chosen)):
+        is_loud = loudness[t] >= level * _VOICE_RANGE
+        loud += is_loud
+        both += is_loud and chosen[t]
+    return both / loud
+
+
+def _moving_frames(
+    energies: Frames, sustained: NDArray[np.bool_] | bool, thresholds: Thresholds
+) -> NDArray[np.bool_]:
+    """Find the frames in which the spectral envelope moves, as it does when a mouth shapes it.
+
+    Static, crackle and hum may have any colour and may swell or fade, but they keep their shape.
+    """
+    envelopes, loudness = _envelopes(energies), energies.sum(axis=1)
+    noise, trust = _steady_noise(envelopes, loudness, loudness.max(), _HEARD_QUANTILE, thresholds)
+    change = _envelope_change_db(envelopes, noise * np.float32(_HEARD_MARGIN * trust))
+    moves = (change > thresholds.movement_db) & sustained
+    # One frame may pass by chance, so it takes two in a row. The frame on each side is mostly the
+    # same sound.
+    moving = np.zeros(len(moves), np.bool_)
+    for t in np.flatnonzero(moves[:-1] & moves[1:]):
+        moving[max(t - 1, 0) : t + 3] = True
+    return moving
+
+
+@compiled
+def _envelopes(energies: Frames) -> Frames:
+    bands = (energies.shape[1] - _ENVELOPE_WIDTH) // _ENVELOPE_STEP + 1
+    envelopes = np.zeros((len(energies), bands), np.float32)
+    for t in range(len(energies)):
+        for band in range(bands):
+            for k in range(_ENVELOPE_WIDTH):
+                envelopes[t, band] += energies[t, band * _ENVELOPE_STEP + k]
+    return envelopes
+
+
+@compiled
+def _envelope_change_db(envelopes: Frames, noise: Frames) -> NDArray[np.float32]:
+    """Measure how far each frame's shape is from an earlier and a later one's, whichever is less.
+
+    Taking the lesser leaves out the edge between two steady sounds. Gain is no part of a shape.
+    A frame that can be compared with neither has a change of 0.
+    """
+    frames, bands = envelopes.shape
+    is_heard = np.empty((frames, bands), np.bool_)
+    for t in range(frames):
+        faintest = envelopes[t].max() * _HEARD_RANGE + 1e-10
+        for k in range(bands):
+            is_heard[t, k] = envelopes[t, k] > max(noise[k], faintest)
+    least, steps = np.zeros(frames, np.float32), np.empty(bands, np.float32)
+    for later in range(_MOVEMENT_LAG, frames):
+        earlier, count = later - _MOVEMENT_LAG, 0
+        for k in range(bands):
+            if is_heard[earlier, k] and is_heard[later, k]:
+                steps[count] = 10 * np.log10(envelopes[later, k] / envelopes[earlier, k])
+                count += 1
+        if count >= _FEWEST_BANDS:
+            change = np.abs(steps[:count] - steps[:count].mean()).mean() + 1e-6
+            least[later] = change
+            least[earlier] = min(least[earlier], change) if least[earlier] else change
+    return least
 
 
 def speech_level(
@@ -69,7 +192,7 @@ def speech_level(
     """
     rank = min(thresholds.reference_rank, len(loudness) // 3 + 1)
     level: np.float32 = np.sort(loudness)[-rank]
-    return min(level, loudness[voiced].max()) if voiced.any() else level
+    return min(level, loudness[voiced].max()) if np.count_nonzero(voiced) else level
 
 
 def _voice_level(voiced_loudness: NDArray[np.float32], level: np.float32) -> np.float32:

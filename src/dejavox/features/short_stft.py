@@ -22,6 +22,8 @@ _BLOCK = 192
 _NOISE_QUANTILE = 0.15
 # The quantile is taken over every fourth frame, which is as accurate and four times as fast.
 _NOISE_STRIDE = 4
+# Random noise has a mean of 6 times that quantile, and a frame's total seldom passes this many.
+_NOISE_CEILING = 8
 
 
 class ShortSpectra(NamedTuple):
@@ -46,15 +48,25 @@ def short_stft(samples: Narrowband) -> ShortSpectra:
 
 
 @compiled
-def sustained_frames(power: NDArray[np.float32], frames: int, range_db: float) -> NDArray[np.bool_]:
-    """Flag the FBANK frames that hold a sustained sound rather than a click.
+def sustained_frames(
+    power: NDArray[np.float32], noise: NDArray[np.float32], frames: int, range_db: float
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Find the FBANK frames that are sustained: as they are, and with the steady noise taken off.
 
-    A frame is sustained if most of its short frames are within `range_db` of the loudest of them.
+    Noise fills the gaps between faint clicks, so only the second tells those from a lasting sound.
     """
-    loudness, sustained = np.zeros(len(power), np.float32), np.zeros(frames, np.bool_)
+    loudness = np.zeros(len(power), np.float32)
     for t in range(len(power)):
         for k in range(power.shape[1]):
             loudness[t] += power[t, k]
+    over_noise = loudness - np.float32(_NOISE_CEILING) * noise.sum()
+    return _sustained(loudness, frames, range_db), _sustained(over_noise, frames, range_db)
+
+
+@compiled
+def _sustained(loudness: NDArray[np.float32], frames: int, range_db: float) -> NDArray[np.bool_]:
+    """Find the FBANK frames that are mostly within that range of their loudest moment."""
+    sustained = np.zeros(frames, np.bool_)
     ratio = 10 ** (-range_db / 10)
     for t in range(frames):
         inside = loudness[max(2 * t - 3, 0) : 2 * t + 4]

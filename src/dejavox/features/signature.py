@@ -31,6 +31,11 @@ _MARKED_DB = 0.2
 def signature(energies: Frames) -> Signature:
     """Compute the signature from 64-band energies to which the floor has already been added."""
     pattern = harmonics.pattern(energies, bands=_ENVELOPE_BANDS, frames=_TREND_FRAMES)
+    return pack(pattern)
+
+
+def pack(pattern: Frames) -> Signature:
+    """Keep the signs of a pattern of 64 bands, and mark where it is strong."""
     return _pack(pattern).tobytes()
 
 

@@ -34,11 +34,16 @@ _WINDOW = short_stft.HANN[:: short_stft.WINDOW // SAMPLES_PER_FRAME].copy()
 # A bin that is not well above its steady noise, or is very faint, is not raised to full size.
 _NOISE_MARGIN, _FAINTEST = 30, 1e-4
 _NOISE_QUANTILE = 0.15
+# Bins over which the band fades in and out, for a voice that lacks harmonics. Sharp edges ring
+# through the gaps between a creak's pulses, which gives a copy the comb of peaks that a repeat has.
+TAPER_BINS = 10
 
 
 def sketch(spectra: ShortSpectra, speech: Speech, thresholds: Thresholds) -> Sketch:
     frames = len(speech.voiced)
     whitened, totals = _whiten(*spectra)
+    if speech.lacks_harmonics:
+        whitened = _whiten_gently(spectra)
     loudness = totals[1 : 2 * frames : 2] + (totals[: 2 * frames : 2] + totals[2::2][:frames]) / 2
     has_signs = _is_loud(loudness, speech.voiced, thresholds) & ~speech.bursts
     flags = (has_signs * HAS_SIGNS | ~speech.voiced * UNVOICED | speech.faint * FAINT).astype(
@@ -66,6 +71,20 @@ def _whiten(
             floor = faint + np.float32(_NOISE_MARGIN) * noise[k]
             whitened[t, k] = bins[t, k] * (np.float32(1) / np.sqrt(power[t, k] + floor))
     return whitened, totals
+
+
+def _whiten_gently(spectra: ShortSpectra) -> NDArray[np.complex64]:
+    """Whiten a voice whose pulses may be a frame apart, with a tapered band and a slower gain.
+
+    One frame's power depends on where a pulse falls in it, so the mean of three is used.
+    """
+    power = np.pad(spectra.power, ((1, 1), (0, 0)))
+    mean = np.asarray((power[:-2] + power[1:-1] + power[2:]) / 3, np.float32)
+    whitened, _ = _whiten(spectra.bins, mean, spectra.noise)
+    bins = np.arange(whitened.shape[1])
+    inside = np.minimum(bins - _LOW_BIN + 1, _HIGH_BIN - bins) / (TAPER_BINS + 1)
+    whitened *= np.sin(np.pi / 2 * inside.clip(0, 1)) ** 2
+    return whitened
 
 
 @compiled

@@ -8,7 +8,7 @@ peaks, or it is *steady*, holding every frequency more exactly than a larynx can
 import numpy as np
 from numpy.typing import NDArray
 
-from dejavox.features import short_stft
+from dejavox.features import fbank, short_stft
 from dejavox.features.compiled import compiled
 from dejavox.features.narrowband import Narrowband
 from dejavox.features.short_stft import ShortSpectra
@@ -25,6 +25,8 @@ _LOBE_BINS = 2
 _STEADY_REACH = 3
 # A frame that overlaps a tone's edge is neither pure nor steady, and is silenced with the tone.
 _EDGE_FRAMES = 2
+# FBANK's hop in narrowband samples, and the hops that one of its frames covers on each side.
+_FBANK_HOP, _FBANK_REACH = fbank.HOP // 2, fbank.WINDOW // fbank.HOP // 2
 
 
 def without_tones(
@@ -42,6 +44,18 @@ def without_tones(
     centres = np.arange(len(is_tone)) * short_stft.HOP
     gains = np.interp(np.arange(len(samples)), centres, ~is_tone).astype(np.float32)
     return Narrowband(samples * gains)
+
+
+@compiled
+def intact_frames(samples: Narrowband, silenced: Narrowband) -> NDArray[np.bool_]:
+    """Find the FBANK frames in which `without_tones` changed no sample."""
+    intact = np.ones(len(samples) // _FBANK_HOP + 1, np.bool_)
+    for hop in range(len(intact)):
+        for n in range(hop * _FBANK_HOP, min((hop + 1) * _FBANK_HOP, len(samples))):
+            if samples[n] != silenced[n]:
+                intact[max(hop + 1 - _FBANK_REACH, 0) : hop + 1 + _FBANK_REACH] = False
+                break
+    return intact
 
 
 @compiled

@@ -165,6 +165,7 @@ def measure(
         "accepted": sum(run.accepted_at is not None for run in runs) / len(runs),
         "accepted_unseen": len(unseen) / len(runs),
         "accepted_at": [run.accepted_at for run in runs],
+        "flagged_at": [run.flagged_at for run in runs],
         "paged_at": [run.paged_at for run in runs],
     }
 
@@ -180,6 +181,7 @@ class _Gate:
     budget: int
     sent: int = 0
     accepted_at: int | None = None
+    flagged_at: int | None = None
     paged_at: int | None = None
     """The number of the query that caused the first page, if that was not after the acceptance.
 
@@ -205,6 +207,8 @@ class _Gate:
             if is_refused or not self.paged_at:
                 asked = self.fingerprinter(x, self.sent, **self._sender)
                 is_flagged = bool(self.bench.show(asked).campaign)
+                if is_flagged and not self.flagged_at:
+                    self.flagged_at = self.sent
                 self._note_a_page()
                 if is_refused and not is_flagged:
                     (scores[n],) = victim.score([x])

@@ -50,6 +50,9 @@ def sounds_on_the_line(
 def lines(speech: Sequence[Samples], seed: Sequence[int]) -> dict[str, Line]:
     """Build every simulated line: the line sounds, and a second party 12 dB above the caller."""
     prompt = _prompt(speech, seed)
+    # A clip that the agent said twice would be a replay, so each is used once before any is again.
+    order = np.random.default_rng(seed).permutation(len(speech))
+    agent = (speech[n][: 3 * RATE] for n in itertools.cycle(order))
 
     def in_stereo(x: Samples, other: Samples, rng: Generator) -> bytes:
         other = np.pad(
@@ -62,9 +65,7 @@ def lines(speech: Sequence[Samples], seed: Sequence[int]) -> dict[str, Line]:
     return {
         **sounds_on_the_line(speech, seed),
         "a prompt on the other channel": lambda x, rng: in_stereo(x, prompt, rng),
-        "an agent on the other channel": lambda x, rng: in_stereo(
-            x, _any_part(speech, 3, rng), rng
-        ),
+        "an agent on the other channel": lambda x, rng: in_stereo(x, next(agent), rng),
     }
 
 
@@ -153,12 +154,6 @@ def loudest_part(x: Samples, seconds: float) -> Samples:
 
 def _prompt(speech: Sequence[Samples], seed: Sequence[int]) -> Samples:
     return loudest_part(speech[int(np.random.default_rng(seed).integers(len(speech)))], 1.5)
-
-
-def _any_part(speech: Sequence[Samples], seconds: float, rng: Generator) -> Samples:
-    """Pick a random excerpt at a random speed, so that a clip drawn twice does not match itself."""
-    x = effects.speed(speech[int(rng.integers(len(speech)))], rng.uniform(0.75, 1.25))
-    return x[rng.integers(max(len(x) - int(seconds * RATE), 1)) :][: int(seconds * RATE)]
 
 
 def _as_loud_as(other: Samples, x: Samples) -> Samples:

@@ -15,9 +15,9 @@ from dejavox.errors import DejavoxError
 from dejavox.lab import (
     break_ins,
     calls,
-    channels,
     evasion,
     genuine,
+    ivr,
     paging,
     plain,
     probing,
@@ -34,7 +34,16 @@ from dejavox.oneshot.calibration import rate_at_most
 from dejavox.oneshot.models import Differentiable, SpeakerModel
 from dejavox.rules import Rules
 
-PARTS = ("genuine", "attacks", "disguises", "break-ins", "calls", "situations", "one-shot")
+PARTS = (
+    "genuine",
+    "attacks",
+    "disguises",
+    "break-ins",
+    "calls",
+    "replays",
+    "situations",
+    "one-shot",
+)
 
 _PROFILES = ("default", "paper")
 
@@ -259,7 +268,7 @@ class Evaluation:
 
     def _calls(self) -> dict[str, Any]:
         fingerprinter, seed = self._fingerprinters["default"], self.seed
-        lines, hidden, replayed = [], [], []
+        lines, hidden = [], []
         for speech in self._sets:
             self.progress(f"Line sounds on {speech.name}")
             for name in calls.lines(self._decoys, [seed]):
@@ -281,16 +290,30 @@ class Evaluation:
                 hidden.append(
                     {"set": speech.name, "hidden": name, "known": known, "unknown": unknown}
                 )
+        self.progress("An IVR's prompts")
+        answers = [x for _, x in readable(shuffled(self._clips, seed), self.size.genuine)]
+        prompted = [
+            {"decisions": given}
+            | ivr.measure(self._decoys, answers, fingerprinter, decisions=given, seed=seed)
+            for given in (True, False)
+        ]
+        return {"call_queries": calls.QUERIES, "lines": lines, "hidden": hidden, "ivr": prompted}
+
+    def _replays(self) -> dict[str, Any]:
+        rows = []
+        for speech in self._sets:
             self.progress(f"Replays of {speech.name}")
-            for name, channel in channels.available().items():
-                measured = replays.measure(channel, speech, fingerprinter, seed)
-                replayed.append({"set": speech.name, "channel": name, **measured})
-        return {
-            "call_queries": calls.QUERIES,
-            "lines": lines,
-            "hidden": hidden,
-            "replays": replayed,
-        }
+            replayers = replays.replayers()
+            if speech is self._longest:
+                # The victim's history comes from `others`, so the longer call is made without them.
+                in_part = replays.among_other_speech(speech.stolen, self._decoys)
+                replayers["part of it, among other speech"] = in_part
+            for name, replayer in replayers.items():
+                found = replays.measure(
+                    replayer, speech, self._fingerprinters["default"], self.seed
+                )
+                rows.append({"set": speech.name, "channel": name, **found})
+        return {"replays": rows}
 
     def _loud_examples(self, model: Differentiable) -> list[dict[str, Any]]:
         from dejavox.lab import loud_examples

@@ -52,15 +52,19 @@ AGAINST_PAPER = (*ABLATED, "gain", "padding", "beep")
 
 def ablations(rules: Rules) -> list[Variant]:
     names = {
+        KeyKind.AD_LSH: "Ad-LSH",
         KeyKind.COARSE: "coarse keys",
         KeyKind.FINE: "fine keys",
         KeyKind.SPEAKER: "the speaker's bucket",
     }
     return [
         *(Variant(f"without {name}", rules, kind) for kind, name in names.items()),
-        Variant("without the timing check", rules.with_thresholds(straight_share=0)),
+        Variant("without FastDTW", rules.with_thresholds(straight_share=0)),
+        Variant("without the pitch search", rules.with_thresholds(pitch_searches=0)),
+        Variant("without pairs", rules.with_thresholds(pair_share=1)),
         Variant(
-            "without close calls", rules.with_thresholds(close_score=rules.thresholds.match_score)
+            "without likely matches",
+            rules.with_thresholds(close_score=rules.thresholds.match_score),
         ),
     ]
 

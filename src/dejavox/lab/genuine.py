@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from dejavox.audio import Samples, effects
+from dejavox.features.clip import Clip
 from dejavox.lab import calls, probing
 from dejavox.lab.attacks import fakebob
 from dejavox.lab.bench import LabFingerprinter, Variant
 from dejavox.lab.corpus import CorpusClip
 from dejavox.lab.disguises import DISGUISES
 from dejavox.lab.material import QUERY_SAMPLES, Material
-from dejavox.matching import paper
-from dejavox.matching.local_dtw import peaks
+from dejavox.matching import evidence, paper
 from dejavox.oneshot.calibration import rate_at_most
-from dejavox_schemas.finding import Kind
+from dejavox_schemas.finding import Severity
 from dejavox_schemas.internal import Fingerprint
 
 CHANNELS = ("as recorded", "g711", "opus")
@@ -85,7 +85,7 @@ def measure(fingerprints: Sequence[Fingerprint], variant: Variant) -> dict[str, 
     flagged = sum(map(bench.is_flagged, fingerprints))
     return {
         "queries": len(fingerprints),
-        "findings": sum(finding.kind is not Kind.BACKGROUND for finding in bench.findings()),
+        "findings": sum(finding.severity > Severity.LOW for finding in bench.findings()),
         "flagged": flagged,
         "fpr": flagged / len(fingerprints),
         "fpr_bound": rate_at_most(flagged, len(fingerprints)),
@@ -127,10 +127,10 @@ def similarities(
         x, y = (fingerprinter(clip, speaker="one") for clip in (a, b))
         if not (x.posting and x.posting.views and y.posting and y.posting.views):
             return []
-        (first, _), (second, _) = x.posting.views[0], y.posting.views[0]
+        first, second = Clip(*x.posting.views[0]), Clip(*y.posting.views[0])
         if fingerprinter.rules.profile == "paper":
-            return [paper.distance(first, second)]
-        return [peaks(first, [second])[0].score]
+            return [paper.distance(first.signature, second.signature)]
+        return [evidence.between(first, second, fingerprinter.rules.thresholds).evidence.strength]
 
     return {
         label: [round(value, 2) for pair in group for value in measured(*pair)]

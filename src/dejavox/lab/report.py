@@ -56,10 +56,12 @@ def _break_ins(results: dict[str, Any]) -> str:
     figure = pages.new_figure(height=1.9 * len(rows[::2]))
     panels = figure.subplots(len(rows[::2]), 2, sharex=True, sharey=True, squeeze=False).ravel()
     for axes, row in zip(panels, rows, strict=False):
-        accepted, paged = (
-            np.array([at or np.inf for at in row[key]]) for key in ("accepted_at", "paged_at")
+        accepted, flagged, paged = (
+            np.array([at or np.inf for at in row[key]])
+            for key in ("accepted_at", "flagged_at", "paged_at")
         )
         for label, at in (
+            ("flagged", flagged),
             ("paged", paged),
             ("accepted", accepted),
             ("accepted before any page", np.where(accepted < paged, accepted, np.inf)),
@@ -78,7 +80,7 @@ def _similarity(results: dict[str, Any]) -> str:
     panels = (
         (
             "default",
-            "local DTW score (higher is closer)",
+            "strength (higher is closer)",
             (rules["close_score"], rules["match_score"]),
         ),
         ("paper", "FastDTW distance (lower is closer)", (rules["paper_distance"],)),

@@ -16,6 +16,7 @@ score in the thousands, and `new - old` is 32 all along its path.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -31,7 +32,7 @@ _AGREE, _DISAGREE, MARKED, _STEP = 16, 20, 3, 36 * 16
 _LOOSE_STEP = 16 * 16
 _FRAME_BITS = 24
 
-_Words = NDArray[np.int64]
+Words = NDArray[np.int64]
 
 
 class Peak(Struct, frozen=True, gc=False):
@@ -42,14 +43,25 @@ class Peak(Struct, frozen=True, gc=False):
     old_end: int
 
 
+class Peaks(NamedTuple):
+    """The peaks of several pairs, as one array for each field."""
+
+    scores: NDArray[np.float64]
+    new_ends: Words
+    old_ends: Words
+
+    def at(self, n: int) -> Peak:
+        return Peak(float(self.scores[n]), int(self.new_ends[n]), int(self.old_ends[n]))
+
+
 class Alignment(Struct, frozen=True):
     """The best-scoring stretch of two signatures."""
 
     score: float
-    new: _Words
-    old: _Words
+    new: Words
+    old: Words
     """The path: at step `k`, frame `new[k]` is aligned with frame `old[k]`."""
-    running: _Words
+    running: Words
     """The cumulative score at each step, in units of 1/16."""
     agreement: float
     """The agreement of signs along the path, from 1 for equal frames to 0 for unrelated ones."""
@@ -57,11 +69,39 @@ class Alignment(Struct, frozen=True):
     """The share of the old signature's marked bands that the path spans."""
 
 
+class Signatures(NamedTuple):
+    """Signatures end to end, so that one compiled call can score them all."""
+
+    frames: SignatureWords
+    lengths: Words
+
+    @classmethod
+    def of(cls, signatures: Sequence[Signature]) -> "Signatures":
+        lengths = np.array([len(each) for each in signatures], np.int64) // signature.FRAME_BYTES
+        return cls(signature.words(b"".join(signatures)), lengths)
+
+    def peaks(self, new: Words) -> Peaks:
+        """Score frames that `expand` has prepared against each of the signatures."""
+        found = _peaks(new, *self)
+        return Peaks(found[:, 0] / _AGREE, found[:, 1], found[:, 2])
+
+    def perfect_scores(self) -> NDArray[np.float64]:
+        """Compute each signature's score against itself, which says how much speech it holds."""
+        return _marks_of_each(*self).astype(np.float64) * (4 * (_AGREE - 2 * MARKED) / _AGREE)
+
+
 def peaks(new: Signature, olds: Sequence[Signature]) -> list[Peak]:
     """Score `new` against each of `olds`. Memory grows only with the lengths."""
-    lengths = np.array([len(old) // signature.FRAME_BYTES for old in olds], np.int64)
-    found = _peaks(signature.words(new), signature.words(b"".join(olds)), lengths)
+    found = _peaks(expand(signature.words(new)), *Signatures.of(olds))
     return [Peak(score / _AGREE, i, j) for score, i, j in found.tolist()]
+
+
+def peak_of_each(versions: Words, old: Signature) -> list[Peak]:
+    """Score each of several prepared versions of a signature against `old`."""
+    return [
+        Peak(score / _AGREE, i, j)
+        for score, i, j in _peak_of_each(versions, signature.words(old)).tolist()
+    ]
 
 
 def align(new: Signature, old: Signature) -> Alignment:
@@ -74,12 +114,12 @@ def align(new: Signature, old: Signature) -> Alignment:
     return Alignment(score, path[0], path[1], path[2], agreement, share)
 
 
-def score_of_best_frames(versions: _Words, old: Signature) -> float:
+def score_of_best_frames(versions: Words, old: Signature) -> float:
     """Compute the local DTW score when the path may take each new frame from any of `versions`."""
     return _score_of_best_frames(versions, signature.words(old)) / _AGREE
 
 
-def score_in_any_order(versions: _Words, old: Signature) -> float:
+def score_in_any_order(versions: Words, old: Signature) -> float:
     """Compute the score of the best of `versions`, ignoring the order of the frames.
 
     Each old frame may be paired with any frame of that one version, or with none.
@@ -88,7 +128,7 @@ def score_in_any_order(versions: _Words, old: Signature) -> float:
 
 
 @compiled
-def expand(frames: SignatureWords) -> _Words:
+def expand(frames: SignatureWords) -> Words:
     """Convert a signature to the 64-bit words that the DTW loops read.
 
     The shape is (3, frames): the signs, their mask, and each frame's penalty for its marked bands.
@@ -105,7 +145,7 @@ def expand(frames: SignatureWords) -> _Words:
 
 @compiled
 def _advance(
-    new: _Words, old: _Words, j: int, before: _Words, after: _Words, step: int
+    new: Words, old: Words, j: int, before: Words, after: Words, step: int
 ) -> tuple[int, int]:
     """Score old frame `j` against every new frame. Returns the best score, and its first frame.
 
@@ -128,14 +168,14 @@ def _advance(
 
 
 @compiled
-def _peaks(new_frames: SignatureWords, old_frames: SignatureWords, lengths: _Words) -> _Words:
+def _peaks(new: Words, old_frames: SignatureWords, lengths: Words) -> Words:
     """Find the peak of the new signature against each of the concatenated old signatures.
 
     The result has shape (olds, 3), and each row holds the fields of a `Peak`.
     """
-    new, old = expand(new_frames), expand(old_frames)
+    old, width = expand(old_frames), new.shape[1] + 2
     found = np.zeros((len(lengths), 3), np.int64)
-    before, after = np.zeros(len(new_frames) + 2, np.int64), np.zeros(len(new_frames) + 2, np.int64)
+    before, after = np.zeros(width, np.int64), np.zeros(width, np.int64)
     start = 0
     for which, end in enumerate(lengths.cumsum()):
         before[:] = 0
@@ -149,7 +189,7 @@ def _peaks(new_frames: SignatureWords, old_frames: SignatureWords, lengths: _Wor
 
 
 @compiled
-def _score_of_best_frames(versions: _Words, old_frames: SignatureWords) -> int:
+def _score_of_best_frames(versions: Words, old_frames: SignatureWords) -> int:
     old, width, top = expand(old_frames), versions.shape[2] + 2, 0
     before, row = np.zeros(width, np.int64), np.zeros(width, np.int64)
     for j in range(len(old_frames)):
@@ -163,7 +203,25 @@ def _score_of_best_frames(versions: _Words, old_frames: SignatureWords) -> int:
 
 
 @compiled
-def _score_in_any_order(versions: _Words, old_frames: SignatureWords) -> int:
+def _peak_of_each(versions: Words, old_frames: SignatureWords) -> Words:
+    found, lengths = np.empty((len(versions), 3), np.int64), np.full(1, len(old_frames))
+    for n in range(len(versions)):
+        found[n] = _peaks(versions[n], old_frames, lengths)[0]
+    return found
+
+
+@compiled
+def _marks_of_each(frames: SignatureWords, lengths: Words) -> Words:
+    marks, start = np.zeros(len(lengths), np.int64), 0
+    for which, end in enumerate(lengths.cumsum()):
+        for t in range(start, end):
+            marks[which] += popcount(np.int64(frames[t, 4]))
+        start = end
+    return marks
+
+
+@compiled
+def _score_in_any_order(versions: Words, old_frames: SignatureWords) -> int:
     old, width, top = expand(old_frames), versions.shape[2] + 2, 0
     no_path, row = np.zeros(width, np.int64), np.zeros(width, np.int64)
     for new in versions:
@@ -175,7 +233,7 @@ def _score_in_any_order(versions: _Words, old_frames: SignatureWords) -> int:
 
 
 @compiled
-def _align(new_frames: SignatureWords, old_frames: SignatureWords) -> tuple[_Words, float, float]:
+def _align(new_frames: SignatureWords, old_frames: SignatureWords) -> tuple[Words, float, float]:
     """Fill the whole table and trace back from its peak, for the fields of an `Alignment`."""
     new, old = expand(new_frames), expand(old_frames)
     scores = np.zeros((len(old_frames) + 1, len(new_frames) + 2), np.int64)

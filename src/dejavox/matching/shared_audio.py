@@ -52,8 +52,8 @@ def overlap(new: Clip, old: Clip, thresholds: Thresholds) -> Overlap:
     in_new = [int(alignment.new[first]), int(alignment.new[last])]
     in_old = [int(alignment.old[first]), int(alignment.old[last])]
     peak = Peak(alignment.score, int(alignment.new[-1]), int(alignment.new[-1]) - lag)
-    (found,) = waveform.correlate(new, [old], [peak], thresholds)
-    if has_same_waveform := found.z >= thresholds.waveform_z:
+    found = waveform.correlate(new, old, peak, thresholds)
+    if has_same_waveform := found.z * thresholds.score_per_z >= thresholds.match_score:
         # A codec can spoil the signatures over much of a stretch whose waveforms still agree.
         in_new += [found.first, found.last]
         in_old += [found.first - lag, found.last - lag]
@@ -63,7 +63,18 @@ def overlap(new: Clip, old: Clip, thresholds: Thresholds) -> Overlap:
         voice_share = max(
             voice_share, _share_of_both(new_is_voice, old_is_voice, found.first, found.last, lag)
         )
-    new_frames, old_frames = (slice(max(min(ends), 0), max(ends) + 1) for ends in (in_new, in_old))
+    # Both of those stop short where a sound is weak, and what they leave looks like a noisy copy.
+    signs = signature.unpack(new.signature), signature.unpack(old.signature)
+    # Over a few frames, unrelated speech can agree twice as well as it does over a whole answer.
+    chance = 2.0 * thresholds.unrelated_agreement
+    bars = chance, float(thresholds.edge_bands), float(thresholds.edge_loss)
+    before, after = (
+        _reach(*signs, min(in_new), -1, min(in_new) - min(in_old), bars),
+        _reach(*signs, max(in_new), 1, max(in_new) - max(in_old), bars),
+    )
+    new_frames, old_frames = (
+        slice(max(min(ends) - before, 0), max(ends) + after + 1) for ends in (in_new, in_old)
+    )
     return Overlap(
         new_frames, old_frames, alignment.score, alignment.agreement, has_same_waveform, voice_share
     )
@@ -148,6 +159,30 @@ def _summarise(
         first += highest < trim * running[-1]
         last += highest < (1 - trim) * running[-1]
     return first, last, int(by_lag.argmax() + least), float(in_voice / by_lag.sum())
+
+
+@compiled
+def _reach(
+    new: NDArray[np.int8],
+    old: NDArray[np.int8],
+    edge: int,
+    step: int,
+    lag: int,
+    bars: tuple[float, float, float],
+) -> int:
+    """Count the frames beyond an edge of a shared stretch over which the clips still agree."""
+    unrelated, toll, most_loss = bars
+    gain, best, reach, t = 0.0, 0.0, 0, edge + step
+    while 0 <= t < len(new) and 0 <= t - lag < len(old) and best - gain <= most_loss:
+        net = marked = 0
+        for band in range(new.shape[1]):
+            net += new[t, band] * old[t - lag, band]
+            marked += abs(new[t, band]) + abs(old[t - lag, band])
+        gain += net - unrelated * marked / 2 - toll
+        if gain > best:
+            best, reach = gain, abs(t - edge)
+        t += step
+    return reach
 
 
 @compiled

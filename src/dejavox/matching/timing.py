@@ -1,73 +1,46 @@
-"""A timing check for borderline matches.
+"""FastDTW's second opinion on a match that rests on the harmonics alone.
 
 A copy keeps the original's timing, and a person who repeats a phrase does not. The local DTW
-penalises every step off the diagonal, so its path is straight whatever it is given. This check uses
-plain DTW, whose path bends wherever that makes the frames agree better.
+penalises every step off the diagonal, so its path is straight whatever it is given. FastDTW's path
+bends wherever that makes the frames agree better.
 """
 
 import numpy as np
+from fastdtw import fastdtw
 from numpy.typing import NDArray
 
 from dejavox.features import signature
-from dejavox.features.compiled import compiled, popcount
-from dejavox.features.signature import Signature, SignatureWords
-from dejavox.matching.local_dtw import Alignment, expand
+from dejavox.features.signature import Signature
+from dejavox.matching.local_dtw import Alignment
 from dejavox.thresholds import Thresholds
 
 
 def keeps_time(
     new: Signature, old: Signature, alignment: Alignment, thresholds: Thresholds
 ) -> bool:
-    """Return whether the DTW path is straight over 1.5 s around the middle of `alignment`.
+    """Return whether FastDTW's path is straight, around the middle of `alignment`.
 
     The line may have any slope, since an attacker may change the speed. Each step is weighted by
     its frames' marked bands, so that silence does not count.
     """
-    a, b = signature.words(new), signature.words(old)
-    middle = len(alignment.new) // 2
-    i, j = alignment.new[middle], alignment.old[middle]
-    before = min(i, j, thresholds.timing_frames // 2)
-    after = min(len(a) - i, len(b) - j, thresholds.timing_frames - before)
-    path = _path(a[i - before : i + after], b[j - before : j + after])
-    share = _share_on_a_line(path, float(thresholds.straight_tolerance_frames))
-    return share >= thresholds.straight_share
+    first = max((len(alignment.new) - thresholds.timing_frames) // 2, 0)
+    last = min(first + thresholds.timing_frames, len(alignment.new)) - 1
+    a, b = (
+        signature.unpack(packed)[path[first] : path[last] + 1].astype(np.float32)
+        for packed, path in ((new, alignment.new), (old, alignment.old))
+    )
+    # A frame is a vector of 1, -1 and 0, and a step costs the squared distance between two.
+    rows, columns = np.array(fastdtw(a, b, dist=lambda x, y: (d := x - y) @ d)[1]).T
+    weights = np.minimum(np.count_nonzero(a, axis=1)[rows], np.count_nonzero(b, axis=1)[columns])
+    return _share_on_a_line(rows, columns, weights, thresholds) >= thresholds.straight_share
 
 
-@compiled
-def _path(new_frames: SignatureWords, old_frames: SignatureWords) -> NDArray[np.float64]:
-    """Compute the plain DTW path between two signatures.
-
-    The result has shape (steps, 3): each step's new frame, old frame and weight. A frame is a
-    vector of 1, -1 and 0, and a step costs the squared distance between two of them.
-    """
-    new, old = expand(new_frames), expand(old_frames)
-    i, j = len(new_frames), len(old_frames)
-    costs = np.full((i + 1, j + 1), 2**30)
-    costs[0, 0] = 0
-    for a in range(i):
-        for b in range(j):
-            opposite = popcount((new[0, a] ^ old[0, b]) & new[1, a] & old[1, b])
-            cost = 4 * opposite + popcount(new[1, a] ^ old[1, b])
-            costs[a + 1, b + 1] = cost + min(costs[a, b], costs[a, b + 1], costs[a + 1, b])
-    path, steps = np.empty((i + j, 3)), 0
-    while i and j:
-        path[steps, 0], path[steps, 1] = i, j
-        path[steps, 2] = min(popcount(new[1, i - 1]), popcount(old[1, j - 1]))
-        steps += 1
-        diagonal, up, left = costs[i - 1, j - 1], costs[i - 1, j], costs[i, j - 1]
-        i, j = i - (min(diagonal, up) <= left), j - (min(diagonal, left) < up or diagonal == up)
-    return path[:steps]
-
-
-@compiled
-def _share_on_a_line(path: NDArray[np.float64], tolerance: float) -> float:
-    """Return the fraction of the path's weight within `tolerance` of its least-squares line."""
-    rows, columns, weights = path[:, 0], path[:, 1], path[:, 2]
-    total = max(weights.sum(), 1.0)
-    rows = rows - (weights * rows).sum() / total
-    columns = columns - (weights * columns).sum() / total
-    spread = (weights * columns * columns).sum()
-    if spread < 1e-6:
+def _share_on_a_line(
+    rows: NDArray[np.intp], columns: NDArray[np.intp], weights: NDArray[np.intp], limits: Thresholds
+) -> float:
+    """Return the fraction of a path's weight that lies near its least-squares line."""
+    if len(np.unique(columns[weights > 0])) < 2:
         return 0.0
-    slope = (weights * columns * rows).sum() / spread
-    return float(weights[np.abs(rows - slope * columns) <= tolerance].sum() / total)
+    line = np.polyval(np.polyfit(columns, rows, 1, w=np.sqrt(weights)), columns)
+    is_near = np.abs(rows - line) <= limits.straight_tolerance_frames
+    return float(weights[is_near].sum() / weights.sum())

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from dejavox.features.clip import Clip
 from dejavox.features.compiled import compiled, popcount
+from dejavox.features.signature import FRAME_BYTES
 from dejavox.features.sketch import HAS_SIGNS, SIGN_BYTES
-from dejavox.matching.local_dtw import Peak
+from dejavox.matching.local_dtw import Peak, Peaks
 from dejavox.thresholds import Thresholds
 
 # Signs are compared 64 at a time. A frame is two such words.
@@ -27,6 +28,9 @@ _LAGS = 2 * _REACH_WORDS * _WORD
 _FRAMES_BEFORE, _FRAMES_AFTER = 96, 32
 # A quarter of a second is tried first, and most pairs get no further.
 _TRIAL_WORDS = 16
+# Words in the short stretches that are also tried alone, and in the span before the peak that they
+# are taken from. A slip, a cut or a drifting clock leaves only such a stretch at any one lag.
+_SHORT_WORDS, _SHORT_SPAN = (12, 24), 36
 
 _Bytes = NDArray[np.uint8]
 _Words = NDArray[np.uint64]
@@ -44,27 +48,34 @@ class Correlation(NamedTuple):
     """
 
 
-def correlate(
-    new: Clip, olds: Sequence[Clip], peaks: Sequence[Peak], thresholds: Thresholds
-) -> list[Correlation]:
-    """Correlate the new clip with each old one. `z` is 0 where either clip has no sketch."""
+def correlate(new: Clip, old: Clip, peak: Peak, thresholds: Thresholds) -> Correlation:
+    """Correlate two clips near their peak. `z` is 0 if either has no sketch."""
+    peaks = Peaks(np.array([peak.score]), np.array([peak.new_end]), np.array([peak.old_end]))
+    z, first, last = correlate_each(new, [old], peaks, thresholds)[0]
+    return Correlation(float(z), int(first), int(last))
+
+
+def correlate_each(
+    new: Clip, olds: Sequence[Clip], peaks: Peaks, thresholds: Thresholds
+) -> NDArray[np.float64]:
+    """Correlate a clip with each old one, near their peak.
+
+    Each row of the result holds the fields of a `Correlation`.
+    """
     if not (new.sketch and olds):
-        return [Correlation(0.0, 0, 0)] * len(olds)
-    pairs = [
-        (len(old.sketch), old.frame_count, peak.new_end, peak.old_end)
-        for old, peak in zip(olds, peaks, strict=True)
-    ]
-    joined = np.frombuffer(b"".join([old.sketch for old in olds]), np.uint8)
-    found = _correlate_all(
+        return np.zeros((len(olds), 3))
+    sizes = np.array([(len(old.sketch), len(old.signature) // FRAME_BYTES) for old in olds])
+    return _correlate_all(
         np.frombuffer(new.sketch, np.uint8),
         new.frame_count,
-        joined,
-        np.array(pairs),
+        np.frombuffer(b"".join([old.sketch for old in olds]), np.uint8),
+        np.column_stack([sizes, peaks.new_ends, peaks.old_ends]),
+        peaks.scores * (thresholds.short_stretch_support / thresholds.score_per_z),
         float(thresholds.trial_z),
         _rivals(thresholds),
         float(thresholds.stretch_agreement),
+        float(thresholds.short_stretch_cost),
     )
-    return [Correlation(z, int(first), int(last)) for z, first, last in found.tolist()]
 
 
 def z_by_lag(new: Clip, old: Clip, peak: Peak, thresholds: Thresholds) -> NDArray[np.float64]:
@@ -92,9 +103,11 @@ def _correlate_all(
     new_frames: int,
     old_sketches: _Bytes,
     pairs: NDArray[np.int64],
+    borne_out: NDArray[np.float64],
     trial_z: float,
     rivals: _Rivals,
     stretch_agreement: float,
+    short_stretch_cost: float,
 ) -> NDArray[np.float64]:
     """Correlate the new sketch with each of the concatenated old sketches.
 
@@ -110,7 +123,14 @@ def _correlate_all(
                 old_sketches[start : start + size], old_frames, old_end - _FRAMES_BEFORE
             )
             z, first_word, last_word = _correlate(
-                new, in_new, old, in_old, trial_z, rivals, stretch_agreement
+                new,
+                in_new,
+                old,
+                in_old,
+                trial_z,
+                rivals,
+                stretch_agreement,
+                (short_stretch_cost, borne_out[n]),
             )
             found[n, 0], found[n, 1], found[n, 2] = (
                 z,
@@ -150,8 +170,12 @@ def _correlate(
     trial_z: float,
     rivals: _Rivals,
     stretch_agreement: float,
+    short_limits: tuple[float, float],
 ) -> tuple[float, int, int]:
-    """Correlate two windows, and return `z` and the first and last word of the matching stretch."""
+    """Correlate two windows, and return `z` and the first and last word of the matching stretch.
+
+    `short_limits` are the cost of a short stretch, and the `z` that the signatures bear out.
+    """
     words = np.nonzero(in_new)[0]
     # The trial is on the last words before the peak that both clips have.
     trial, tried = np.empty(_TRIAL_WORDS, np.intp), 0
@@ -165,9 +189,19 @@ def _correlate(
 
     sums = _sums(new, words, old, in_old)
     z, lag = _clear_peak(sums, np.sqrt(_WORD * min(len(words), in_old.sum())), rivals)
+    sign = 1 if sums[lag] > 0 else -1
+    cost, borne_out = short_limits
+    both = words[in_old[words]]
+    before_peak = both[: max(np.searchsorted(both, 2 * _FRAMES_BEFORE + 4), _SHORT_SPAN)]
+    short_z, short_lag, short_sign = _best_short(
+        new, before_peak[-_SHORT_SPAN:], old, in_old, rivals, cost
+    )
+    short_z = min(short_z, max(borne_out, short_z / 2))
+    if short_z > z:
+        z, lag, sign = short_z, short_lag, short_sign
 
     # The stretch is the run of words that gains most over a share of the typical agreement.
-    agreements, sign = np.zeros(len(words)), 1 if sums[lag] > 0 else -1
+    agreements = np.zeros(len(words))
     total = squares = 0.0
     for n, word in enumerate(words):
         at = word - _REACH_WORDS + lag // _WORD
@@ -183,6 +217,31 @@ def _correlate(
         if gain > best:
             best, first, last = gain, start, n
     return z, words[first], words[last]
+
+
+@compiled
+def _best_short(
+    new: _Words,
+    words: NDArray[np.intp],
+    old: _Words,
+    in_old: NDArray[np.bool_],
+    rivals: _Rivals,
+    cost: float,
+) -> tuple[float, int, int]:
+    """Find the best short stretch of these words: its `z` less its cost, its lag and its sign."""
+    hop = 4
+    running = np.zeros((len(words) // hop + 1, _LAGS), np.int64)
+    for n in range(1, len(running)):
+        piece = words[len(words) - n * hop : len(words) - (n - 1) * hop]
+        running[n] = running[n - 1] + _sums(new, piece, old, in_old)
+    best = (0.0, 0, 1)
+    for size in _SHORT_WORDS:
+        for start in range(len(running) - size // hop):
+            sums = running[start + size // hop] - running[start]
+            z, lag = _clear_peak(sums, np.sqrt(_WORD * size), rivals)
+            if z - cost / size > best[0]:
+                best = (z - cost / size, lag, 1 if sums[lag] > 0 else -1)
+    return best
 
 
 @compiled
@@ -219,9 +278,16 @@ def _clear_peak(sums: NDArray[np.int64], chance: float, rivals: _Rivals) -> tupl
     """
     rival_lags, rival_weight, highest_rival = rivals
     peak, lag = _envelope_peak(sums)
-    before, after = sums[: max(lag - rival_lags, 0)], sums[lag + rival_lags :]
-    rival = max(_envelope_peak(before)[0], _envelope_peak(after)[0])
-    return peak / chance - rival_weight * min(rival / chance, highest_rival), lag
+    rest = sums.copy()
+    rest[max(lag - rival_lags, 0) : lag + rival_lags] = 0
+    second, at = _envelope_peak(rest)
+    z = (peak - rival_weight * min(second, highest_rival * chance)) / chance
+    if second > highest_rival * chance:
+        # One high rival is an echo. More than one is the comb of a pitch that does not move.
+        rest[max(at - rival_lags, 0) : at + rival_lags] = 0
+        if _envelope_peak(rest)[0] > highest_rival * chance:
+            z = (peak - second) / chance
+    return z, lag
 
 
 @compiled

@@ -11,7 +11,7 @@ from dejavox.server import metrics
 from dejavox.server.inquiry import Inquiry
 from dejavox.server.tasks import first_of
 from dejavox.settings import Settings
-from dejavox.stages.cluster.stage import warm_up
+from dejavox.stages.compiling import warm_up
 from dejavox_schemas.finding import Finding
 from dejavox_schemas.internal import Fingerprint
 from dejavox_schemas.public import Verdict

@@ -71,6 +71,8 @@ class Use(Struct, array_like=True):
     source: str = ""
     offset: int = 0
     accepted: bool | None = None
+    weight: float = 1
+    """The weight of its strongest match: 1 if that is sure, and 0 if it is only a retry."""
 
     @classmethod
     def of(cls, query: QueryInfo) -> "Use":
@@ -109,7 +111,7 @@ class AudioUses(Struct, array_like=True):
         return {use.query_hash for use in later}
 
     def attempts(self, thresholds: Thresholds) -> Attempts:
-        groups = _group_retries(self.earliest, thresholds.retry_ms)
+        groups = group_retries(self.earliest, thresholds.retry_ms)
         if groups and not self.replay_matched:
             groups = [self.earliest]
         replayed = len(groups) > 1 or self.overflowed
@@ -127,7 +129,8 @@ class AudioUses(Struct, array_like=True):
         return Attempts(ids, replayed, provisional)
 
 
-def _group_retries(uses: list[Use], within_ms: int) -> list[list[Use]]:
+def group_retries(uses: list[Use], within_ms: int) -> list[list[Use]]:
+    """Split sorted uses into attempts."""
     groups = []
     while uses:
         attempt, uses = split_first_attempt(uses, within_ms)

@@ -115,7 +115,11 @@ class Fingerprinter:
         # One sender's unchanged audio is one attempt, until the campaign stage finds a replay.
         sender = (speaker or call) if features.views and not is_paper else ""
         frame_count = len(views.main) // HOP + 1 if views else 0
-        last_view = [a for a in features.anchored_keys if a.spot.view == len(features.views) - 1]
+        last_view = [
+            key
+            for key in features.anchored_keys
+            if key.spot.view == len(features.views) - 1 and key.kind is not KeyKind.AD_LSH
+        ]
         info = QueryInfo(
             query_hash=query_hash,
             attempt_id=hashing.number(tenant, sender, audio_hash) if sender else query_hash,
@@ -151,7 +155,7 @@ class Fingerprinter:
             if analysis := analyse(view, self._rules.thresholds):
                 own = self._anchored_keys(tenant, analysis, len(features))
                 features.append(analysis.clip)
-                anchored += own
+                anchored += [*own, self._ad_lsh_key(tenant, analysis, len(features) - 1)]
                 if any(view is party for party in views.parties):
                     channel_keys.append(ChannelKeys(_abridged(own), self._loudest_hash(view)))
         if not _are_different_speech(channel_keys, self._rules.thresholds):
@@ -172,9 +176,16 @@ class Fingerprinter:
         for anchor in anchors.anchors(speech.energies, speech.level, self._matrices):
             kind = KeyKind.COARSE if anchor.coarse else KeyKind.FINE
             key = self._keys.of_bucket(tenant, kind, (anchor.family, anchor.symbols))
-            start = analysis.clip.start_of_cut(anchor.frame, _EXCERPT_FRAMES)
-            found.append(AnchoredKey(key, kind, Spot(view, start, start + _EXCERPT_FRAMES)))
+            found.append(AnchoredKey(key, kind, _excerpt(analysis, view, anchor.frame)))
         return found
+
+    def _ad_lsh_key(self, tenant: str, analysis: Analysis, view: int) -> AnchoredKey:
+        """Compute the key that is a hash of the whole clip, and so ignores its order and timing."""
+        energies = analysis.speech.energies
+        bits = ad_lsh(np.log(energies[:, ::2] + energies[:, 1::2]))
+        key = self._keys.of_bucket(tenant, KeyKind.AD_LSH, bits)
+        loudest = int(energies.sum(axis=1).argmax())
+        return AnchoredKey(key, KeyKind.AD_LSH, _excerpt(analysis, view, loudest))
 
     def _loudest_hash(self, samples: Samples) -> int:
         """Hash the loudest half second, at 8 bits because resampling may round differently."""
@@ -189,6 +200,11 @@ class Fingerprinter:
             hashlib.sha256(self._salt + samples[at - _BLOCK_SAMPLES : at].data).digest()[:2]
             for at in range(_BLOCK_SAMPLES, len(samples) + 1, _BLOCK_SAMPLES)
         )
+
+
+def _excerpt(analysis: Analysis, view: int, centre: int) -> Spot:
+    start = analysis.clip.start_of_cut(centre, _EXCERPT_FRAMES)
+    return Spot(view, start, start + _EXCERPT_FRAMES)
 
 
 def _abridged(anchored: list[AnchoredKey]) -> bytes:

@@ -2,15 +2,18 @@
 
 import math
 
+import msgspec
 import numpy as np
 
 from dejavox.audio import RATE, effects
 from dejavox.features.analysis import analyse
 from dejavox.matching import shared_audio
-from dejavox.stages.campaign import classify, prompts
+from dejavox.stages.campaign import classify, hindsight, prompt_store, prompts
 from dejavox.stages.campaign.sounds import Sound
+from dejavox.state.memory import MemoryStore
+from dejavox.state.table import Table
 from dejavox.thresholds import DEFAULT
-from dejavox_schemas.internal import ChannelKeys
+from dejavox_schemas.internal import ChannelKeys, Link, Match, Tick
 from tests.detect.rules.switches import HUGE, Switch, fails_without
 from tests.detect.rules.traffic import (
     Detector,
@@ -26,6 +29,7 @@ from tests.detect.rules.traffic import (
     unbroken,
     voice,
 )
+from tests.support.embedded import START_MS
 
 
 def at_new_accounts(clips):
@@ -62,16 +66,207 @@ def test_an_attacker_with_four_accounts_cannot_have_a_recording_taken_for_a_prom
     assert verdicts[-1] != "clear"
 
 
-@fails_without(prompts_kept=HUGE)
+@fails_without(most_prompts=HUGE)
 def test_many_shared_sounds_neither_grow_the_list_of_prompts_nor_push_out_a_known_one():
-    rng, stages = new_rng(), Stages()
-    for n, accounts in enumerate([6] + 40 * [2]):
-        sound = phrase(rng, 16)
-        for k in range(accounts):
-            stages.see(np.concatenate([sound, phrase(rng, 32)]), f"a{n}-{k}", f"key{n}")
-    kept = prompts.read(stages.campaigns, "")
-    assert len(kept) <= 32
+    rng, table = new_rng(), Table(MemoryStore(), 1)
+    store = prompt_store.PromptStore(table, rules())
+    store.save("", Sound(0, packed(phrase(rng, 2)), accounts=list(range(5))))
+    for n in range(1, 4_200):
+        store.save("", Sound(n, packed(phrase(rng, 2)), heard_ms=n))
+    kept = prompt_store.read(table, "")
+    assert len(kept) == len(store.index("")) <= 4_096
     assert sum(prompt.is_known(DEFAULT) for prompt in kept) == 1
+
+
+def packed(signs):
+    return filed(signs).posting.views[0][0]
+
+
+def match_of(new, old):
+    queries = (filed(signs).query for signs in (new, old))
+    return Match(Link.SIMILAR, *queries, packed(new), packed(old))
+
+
+@fails_without(prompts_tried=HUGE)
+def test_a_match_reads_only_a_few_of_a_thousand_prompts_and_its_own_comes_first():
+    rng, table = new_rng(), Table(MemoryStore(), 1)
+    store, sounds = prompt_store.PromptStore(table, rules()), [phrase(rng, 30) for _ in range(1000)]
+    for n, sound in enumerate(sounds):
+        store.save("", Sound(n, packed(sound)))
+    restarted = prompt_store.PromptStore(table, rules())
+    for n in range(0, 1_000, 100):
+        calls = ([phrase(rng, k), altered(rng, sounds[n], 8), phrase(rng)] for k in (3, 20))
+        match = match_of(*map(np.concatenate, calls))
+        found = store.likeliest(match)
+        assert found[0].id == n
+        assert len(found) <= 32
+        assert found == restarted.likeliest(match)
+
+
+def test_prompts_that_expire_from_the_table_leave_the_index():
+    rng, table = new_rng(), Table(MemoryStore(), 1_000)
+    store, sound = prompt_store.PromptStore(table, rules()), phrase(rng)
+    for n in range(40):
+        store.save("", Sound(n, packed(sound)))
+    table.commit_all()
+    table.advance_to(2_000)
+    store.save("", Sound(40, packed(altered(rng, sound, 8))))
+    table.commit_all()
+    table.store.sweep(2_000, 100, lambda _: False)
+    table.advance_to(2_600)
+    assert [prompt.id for prompt in store.likeliest(match_of(sound, sound))] == [40]
+    assert list(store.index("")) == [40]
+
+    table.store.sweep(HUGE, 100, lambda _: False)
+    table.advance_to(HUGE)
+    store.drop_old_indexes()
+    assert not store.index("")
+
+
+def test_a_prompt_that_was_stored_with_fewer_fields_still_opens():
+    row = msgspec.msgpack.encode([1, b"", [1, 2], 5, b"", [], ""])
+    assert msgspec.msgpack.decode(row, type=Sound) == Sound(1, b"", [1, 2], 5)
+
+
+def test_learning_a_prompt_does_not_classify_the_notices_of_all_the_others_again(monkeypatch):
+    rng, stages, classified = new_rng(), Stages(), []
+    monkeypatch.setattr(
+        hindsight, "classify", lambda *a: classified.append(1) or classify.classify(*a)
+    )
+    for n in range(8):
+        sound = phrase(rng, 16)
+        for k in range(6):
+            stages.see(np.concatenate([sound, phrase(rng, 32)]), f"a{n}-{k}", f"key{n}")
+        stages._campaign.process(Tick(), START_MS)
+    assert len(classified) == 8
+
+
+def at_an_ivr(rng):
+    """A detector that has heard three prompts, each before the long answers of six callers."""
+    detector, sounds = Detector(), [unbroken(voice(50 + n, 3), 1.5) for n in range(3)]
+    for n in range(18):
+        detector.hear(effects.noise(after(sounds[n % 3], 100 + n), 40, rng), speaker=f"early{n}")
+    assert detector.kinds == {"background"}
+    return detector, sounds[0]
+
+
+def call(detector, rng, sound, answer, n, **fields):
+    """Send call `n`, at an account of its own, with that many seconds of speech after the sound."""
+    x = after(sound, n, answer) if answer else padded(sound)
+    fields = {"speaker": f"a{n}", "call": f"c{n}"} | fields
+    return detector.hear(effects.noise(x, 40, rng), 900 * n, **fields)
+
+
+@fails_without(Switch(classify, "_judge_an_opening", lambda *_, **__: None), leaking_prompts=10**6)
+def test_where_prompts_leak_a_new_one_may_be_most_of_each_call_or_all_of_one():
+    rng = new_rng()
+    detector, _ = at_an_ivr(rng)
+    for n, answer in enumerate([1.3, 0, 1.3, 1.3, 1.3, 1.3]):
+        call(detector, rng, voice(1, 2.5), answer, n)
+    assert detector.kinds == {"background"}
+
+
+@fails_without(leaking_prompts=1)
+def test_one_shared_sound_does_not_show_that_prompts_leak():
+    rng, detector = new_rng(), at_new_accounts(after(voice(2, 1.5), 50 + n) for n in range(8))
+    for n in range(5):
+        call(detector, rng, voice(1, 2.5), 1.3, n)
+    assert "probing" in detector.kinds
+
+
+@fails_without(Switch(classify, "_opens_both", lambda *_: True))
+def test_where_prompts_leak_a_recording_behind_a_short_decoy_is_still_no_prompt():
+    rng = new_rng()
+    detector, _ = at_an_ivr(rng)
+    for n, x in enumerate(probes(voice(1, 2.5), 5)):
+        detector.hear(np.concatenate([voice(100 + n, 1.3), x]), speaker=f"v{n}")
+    assert "probing" in detector.kinds
+
+
+@fails_without(rejected_run=HUGE)
+def test_where_prompts_leak_rejected_probes_that_open_each_call_are_caught():
+    rng = new_rng()
+    detector, _ = at_an_ivr(rng)
+    for n in range(16):
+        call(detector, rng, voice(1, 2.5), 1.3, n, accepted=False)
+    assert "probing" in detector.kinds
+
+
+@fails_without(Switch(classify, "_is_doubtful", lambda *_: False))
+def test_two_silent_callers_are_no_replay_of_a_sound_that_has_opened_other_calls():
+    rng = new_rng()
+    detector, _ = at_an_ivr(rng)
+    for n, answer in enumerate([3, 3, 0, 0]):
+        call(detector, rng, voice(1, 2.5), answer, n, accepted=bool(answer))
+    assert detector.kinds == {"background"}
+
+
+@fails_without(Switch(classify, "_is_doubtful", lambda *_: True))
+def test_where_prompts_leak_a_recording_at_a_second_account_is_still_a_replay():
+    rng = new_rng()
+    detector, _ = at_an_ivr(rng)
+    for n in range(2):
+        call(detector, rng, voice(1, 2.5), 0, n)
+    assert "replay" in detector.kinds
+
+
+@fails_without(Switch(classify, "_judge_an_opening", lambda *_, **__: None))
+def test_a_rejected_silent_caller_is_no_replay_of_the_prompt_in_an_accepted_call():
+    rng, detector = new_rng(), Detector()
+    call(detector, rng, voice(1, 2.5), 2, 0, accepted=True)
+    call(detector, rng, voice(1, 2.5), 0, 1, accepted=False)
+    assert not detector.kinds
+
+
+@fails_without(silent_queries=0)
+def test_a_muted_customer_whose_calls_hold_only_a_known_prompt_or_its_echo_pages_nobody():
+    for accepted in (False, None):
+        rng = new_rng()
+        detector, prompt = at_an_ivr(rng)
+        for n in range(9):
+            call(detector, rng, prompt / (1 + n % 2 * 15), 0, n, speaker="a", accepted=accepted)
+        assert detector.kinds == {"background"}
+
+
+@fails_without(silent_queries=HUGE)
+def test_more_such_queries_are_a_search_even_if_no_decision_is_known():
+    rng = new_rng()
+    detector, prompt = at_an_ivr(rng)
+    for n in range(12):
+        call(detector, rng, prompt, 0, n, speaker="victim")
+    assert "probing" in detector.kinds
+
+
+@fails_without(Switch(prompts.Prompts, "_is_a_silent_caller", lambda *_, **__: True))
+def test_a_known_prompt_that_the_verifier_accepts_by_itself_is_no_silent_caller():
+    rng = new_rng()
+    detector, prompt = at_an_ivr(rng)
+    for n in range(3):
+        call(detector, rng, prompt, 0, n, speaker="victim", accepted=True)
+    assert "probing" in detector.kinds
+
+
+@fails_without(edge_bands=64)
+def test_the_weak_end_of_a_prompt_does_not_make_short_answers_look_alike():
+    """The end agrees at 0.4, which earns no score, and is as long as each answer."""
+    rng = new_rng()
+    loud, weak = phrase(rng, 20), phrase(rng, 30)
+    clips = [
+        [altered(rng, loud, 1), altered(rng, weak, 12), phrase(rng, 30), pause(50)]
+        for _ in range(6)
+    ]
+    assert findings_across_accounts(map(np.concatenate, clips)) == {"background"}
+
+
+@fails_without(edge_loss=HUGE)
+def test_an_answer_between_two_prompts_is_not_part_of_them():
+    rng = new_rng()
+    first, second = phrase(rng, 30), phrase(rng, 30)
+    clips = [
+        [altered(rng, first, 1), phrase(rng, 42), altered(rng, second, 1), phrase(rng, 50)]
+        for _ in range(16)
+    ]
+    assert findings_across_accounts(map(np.concatenate, clips)) == {"background"}
 
 
 @fails_without(prompt_share=2)
@@ -166,12 +361,17 @@ def findings_across_accounts(clips):
 
 
 @fails_without(blur_frames=0)
-def test_the_edges_of_a_prompt_with_no_shared_waveform_do_not_make_short_answers_look_alike():
-    """Only the waveform shows where a shared sound ends. The signatures stop short of that."""
-    rng = new_rng()
-    prompt = phrase(rng, 60)
-    clips = [[altered(rng, prompt, 1), phrase(rng, 16), pause(70)] for _ in range(6)]
-    assert findings_across_accounts(map(np.concatenate, clips)) == {"background"}
+def test_a_prompt_that_is_cut_out_leaves_no_edges_to_make_callers_look_alike():
+    """The prompt lasts 47 frames, and each call has it at another place between two frames."""
+    rng, thresholds, left = new_rng(), rules().thresholds, 0
+    for n in range(12):
+        prompt = voice(n, 1.5)
+        call = np.concatenate([np.zeros(rng.integers(512), np.float32), prompt, voice(100 + n)])
+        heard = analyse(effects.through(effects.noise(call, 25, rng), "g711")).clip
+        left += (
+            shared_audio.without(heard, analyse(prompt).clip, thresholds).part(0, 47).voiced_bands
+        )
+    assert left < 12 * 10
 
 
 @fails_without(path_trim=0)
@@ -206,7 +406,7 @@ def test_a_copy_that_matches_only_where_it_is_loudest_is_not_a_prompt():
     rng = new_rng()
     loud, rest = phrase(rng, 20), phrase(rng, 80)
     clips = [[altered(rng, loud, 2), altered(rng, rest, 14)] for _ in range(3)]
-    assert findings_across_accounts(map(np.concatenate, clips)) == {"probing"}
+    assert findings_across_accounts(map(np.concatenate, clips)) == {"replay", "probing"}
 
 
 @fails_without(echo_db=math.inf)

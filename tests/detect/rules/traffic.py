@@ -76,6 +76,11 @@ class Detector(Run):
         """The kinds of finding that have been announced."""
         return {alert.kind.value for alert in self.alerts}
 
+    @property
+    def pages(self):
+        """The kinds of finding that have paged somebody. A Low finding does not."""
+        return {alert.kind.value for alert in self.alerts if alert.is_alert}
+
 
 def findings_from_calls(clips, speaker=None):
     """Each clip is a call of its own, at that account or else at an account of its own."""
@@ -83,6 +88,14 @@ def findings_from_calls(clips, speaker=None):
     for n, x in enumerate(clips):
         detector.hear(x, 3_600 * n, speaker=speaker or f"a{n}", call=f"c{n}")
     return detector.kinds
+
+
+def pages_from_calls(clips, speaker=None):
+    """As `findings_from_calls`, but only the kinds that page somebody."""
+    detector = Detector()
+    for n, x in enumerate(clips):
+        detector.hear(x, 3_600 * n, speaker=speaker or f"a{n}", call=f"c{n}")
+    return detector.pages
 
 
 class Stages:
@@ -115,6 +128,11 @@ class Stages:
 #     bands that differ   2      4      10     12     14     18     32 (unrelated)
 #     score a frame       35.5   31     17.5   13     8.5    -0.5   -32
 #     agreement           0.94   0.88   0.69   0.63   0.56   0.44   0
+#
+# Up to 75 frames, the strength of a match is 4.3 * sqrt(frames) times the score of a frame:
+#
+#     frames, with 12 bands that differ    10     18     26     32     60
+#     strength                             177    238    286    317    435
 
 
 def phrase(rng, frames=60):
@@ -129,6 +147,12 @@ def altered(rng, signs, bands):
     """A copy in which exactly that many bands of each frame are flipped."""
     flips = np.broadcast_to(np.where(np.arange(BANDS) < bands, -1, 1), signs.shape)
     return signs * rng.permuted(flips, axis=1)
+
+
+def out_of_time(signs):
+    """The middle half comes two frames late, as when a person says a phrase again."""
+    a, b = len(signs) // 4, 3 * len(signs) // 4
+    return signs[np.r_[: a + 1, a : a + 2, a + 1 : b, b + 1, b + 3 : len(signs)]]
 
 
 def chain(first, alter, count=3):

@@ -31,7 +31,7 @@ class AccountFindings:
     def add(
         self, query: QueryInfo, patterns: tuple[Pattern, ...], time_ms: int, *, is_copy: bool
     ) -> list[Output]:
-        """Apply one report. `is_copy` says that the query is in a finding about copies."""
+        """Apply one report. `is_copy` says that the query is in a paging finding about copies."""
         outputs: list[Output] = []
         if Pattern.ONE_SHOT_FLAG in patterns:
             return self._add_flag(query, Pattern.FLAGS_BEYOND_CHANCE in patterns, time_ms)

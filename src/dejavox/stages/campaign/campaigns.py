@@ -3,14 +3,15 @@
 from typing import Self
 
 from msgspec import field
+from msgspec.structs import replace
 
 from dejavox.rules import Rules
-from dejavox.stages.attempts import Attempts, Use, split_first_attempt
+from dejavox.stages.attempts import Attempts, Use, group_retries, split_first_attempt
 from dejavox.stages.campaign.subject import Headline, Order, Subject
 from dejavox.stages.campaign.tally import as_member
 from dejavox.thresholds import Thresholds
 from dejavox_schemas.finding import Kind, Severity
-from dejavox_schemas.internal import QueryInfo
+from dejavox_schemas.internal import MatchEvidence, QueryInfo
 
 
 class Campaign(Subject, kw_only=True, tag=0):
@@ -25,15 +26,29 @@ class Campaign(Subject, kw_only=True, tag=0):
     provisional_replays: int = 0
     """Of those, the ones that a late retry could still explain."""
     same_recording: bool = False
-    """Two members are one recording by their waveforms, though their samples differ."""
+    """Two members are one recording, though their samples differ."""
     earliest: list[Use] = field(default_factory=list)
     """The first member, and as many more as could be its retries."""
+    strongest: MatchEvidence | None = None
+    """The evidence of its strongest match between different samples."""
+    has_copies: bool = False
+    """Two members are copies of each other, at least in part, apart from any prompt."""
 
     def add(self, query: QueryInfo, thresholds: Thresholds, *, new_attempt: bool) -> None:
         self.tally.add(query, new_attempt=new_attempt)
         self.unflagged.append(as_member(query))
-        self._keep_first([query.audio_hash], [Use.of(query)], thresholds)
+        self._keep_first([query.audio_hash], [replace(Use.of(query), weight=0)], thresholds)
         self._note_decision(query)
+
+    def weigh(self, query: QueryInfo, weight: float) -> None:
+        """Note a match of this weight, which a member is in."""
+        for use in self.earliest:
+            if use.query_hash == query.query_hash:
+                use.weight = max(use.weight, weight)
+
+    def add_evidence(self, evidence: MatchEvidence | None) -> None:
+        known = filter(None, (self.strongest, evidence))
+        self.strongest = max(known, key=lambda each: (each.strength, each.rule), default=None)
 
     def decide(self, query: QueryInfo) -> None:
         """Bring a member's decision up to date."""
@@ -51,6 +66,8 @@ class Campaign(Subject, kw_only=True, tag=0):
         self._keep_first(other.audio_hashes, other.earliest, thresholds)
         self._note(other.first_rejected, other.last_accepted)
         self.same_recording |= other.same_recording
+        self.add_evidence(other.strongest)
+        self.has_copies |= other.has_copies
         self.paired |= other.paired
         self.one_shot_flagged |= other.one_shot_flagged
         self.replays += other.replays
@@ -66,10 +83,13 @@ class Campaign(Subject, kw_only=True, tag=0):
         count, thresholds = self.tally.count, rules.thresholds
         replayed = self._is_replayed(thresholds)
         only_replays = replayed and len(self.audio_hashes) < thresholds.opens_at
-        if count >= rules.opens_at and not only_replays:
+        is_probing = count >= rules.opens_at and not only_replays
+        if is_probing and count - self._doubt >= rules.opens_at - thresholds.doubt_allowed:
             kind = Kind.PROBING
         elif replayed:
             kind = Kind.REPLAY
+        elif is_probing or self._may_have_come_back(thresholds.retry_ms):
+            return Headline(Kind.PROBING if is_probing else Kind.REPLAY, Severity.LOW, 1)
         else:
             return None
         if (kind is Kind.PROBING and self._broke_through) or self._replay_was_accepted(thresholds):
@@ -81,9 +101,12 @@ class Campaign(Subject, kw_only=True, tag=0):
 
     def reason(self, kind: Kind, thresholds: Thresholds) -> str:
         count, at_accounts = self.tally.count, self.tally.at_accounts
+        rule = f" ({self.strongest.rule.description})" if self.strongest else ""
+        if self.is_low:
+            return f"{count} queries{at_accounts} are likely, but not sure, to be copies{rule}."
         if kind is Kind.REPLAY:
             uses = self._describe_uses(thresholds)
-            return f"The same recording was sent {count} times{at_accounts}; {uses}."
+            return f"The same recording was sent {count} times{at_accounts}{rule}; {uses}."
         what = (
             "come in near-identical pairs" if self.paired else "are altered copies of one recording"
         )
@@ -107,14 +130,28 @@ class Campaign(Subject, kw_only=True, tag=0):
     @property
     def is_an_attack(self) -> bool:
         announced = self.status.announced
-        return bool(announced and announced.kind is Kind.PROBING and self.first_rejected)
+        is_probing = announced is not None and announced.kind is Kind.PROBING
+        return is_probing and not self.is_low and self.first_rejected is not None
+
+    @property
+    def _doubt(self) -> float:
+        """The attempts by which the count overstates the evidence, because of likely matches.
+
+        The first query needs no match, so the least doubt is left out.
+        """
+        doubts = [1 - use.weight for use in self.earliest if use.weight]
+        return sum(doubts) - min(doubts, default=0)
 
     def _is_replayed(self, thresholds: Thresholds) -> bool:
         return bool(self.replays) or self._came_back(thresholds.retry_ms)
 
     def _came_back(self, retry_ms: int) -> bool:
-        """Whether the recording, re-encoded or not, has been used in more than one attempt."""
-        return self.same_recording and bool(split_first_attempt(self.earliest, retry_ms)[1])
+        """Whether the recording, changed or not, has surely been used in more than one attempt."""
+        attempts = group_retries(self.earliest, retry_ms) if self.same_recording else []
+        return sum(any(use.weight == 1 for use in uses) for uses in attempts) > 1
+
+    def _may_have_come_back(self, retry_ms: int) -> bool:
+        return self.has_copies and bool(split_first_attempt(self.earliest, retry_ms)[1])
 
     def _replay_was_accepted(self, thresholds: Thresholds) -> bool:
         """Whether a later attempt was accepted. The first may be the customer's own call."""

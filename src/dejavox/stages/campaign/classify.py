@@ -11,19 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dejavox.features.clip import Clip
-from dejavox.matching import shared_audio
+from dejavox.matching import evidence, shared_audio
 from dejavox.matching.shared_audio import Overlap, Remainder
 from dejavox.stages.campaign.sounds import Sound
 from dejavox.state import hashing
 from dejavox.thresholds import Thresholds
-from dejavox_schemas.internal import Match, QueryInfo
+from dejavox_schemas.internal import Match, MatchEvidence, QueryInfo
 
 
 class Sharing(Enum):
     RECORDING = auto()
-    """One waveform is all the speech of a query. A second use is enough to be a replay."""
+    """One recording is all the speech of a query. A second use is enough to be a replay."""
     COPY = auto()
-    """The queries look like copies, but it takes a third to be sure."""
+    """They look like copies. It takes a third to page, but one account's second is suspect."""
     COPY_OR_PROMPT = auto()
     """One account's queries share a part. That counts as a copy, until it is known as a prompt."""
     BACKGROUND = auto()
@@ -38,6 +38,8 @@ class Classification(NamedTuple):
     """The allowed audio without which they do not match."""
     has_other_speech: bool = True
     """False if known prompts are all the speech in both queries."""
+    evidence: MatchEvidence | None = None
+    """The evidence that is left, if any sound was cut out."""
 
     @property
     def are_copies(self) -> bool:
@@ -45,8 +47,13 @@ class Classification(NamedTuple):
         return self.sharing in (Sharing.RECORDING, Sharing.COPY)
 
 
-def classify(match: Match, sounds: list[Sound], thresholds: Thresholds) -> Classification:
-    """Classify a match that carries its clips, given its tenant's allowed audio and prompts."""
+def classify(
+    match: Match, sounds: list[Sound], thresholds: Thresholds, prompts_leak: bool = False
+) -> Classification:
+    """Classify a match that carries its clips, given allowed audio and the prompts it may hold.
+
+    `prompts_leak` says that the tenant's calls are known to open with many different prompts.
+    """
     new = Clip(match.new_signature, match.new_sketch)
     old = Clip(match.old_signature, match.old_sketch)
     prompts = [sound for sound in sounds if not sound.entry]
@@ -73,10 +80,27 @@ def classify(match: Match, sounds: list[Sound], thresholds: Thresholds) -> Class
     if in_voices:
         new, old, shared = in_voices
         found = Classification(_judge(match, new, old, shared, thresholds), held)
+    opens_both = _opens_both(match, new, old, shared, thresholds)
+    excerpt = new.part(shared.new.start - 2, shared.new.stop + 2)
+    if found.are_copies and opens_both:
+        rest = shared_audio.remainder(new, old, shared, thresholds)
+        if opening := _judge_an_opening(match, rest, thresholds, prompts_leak=prompts_leak):
+            found = Classification(opening, held)
+        elif prompts_leak and _is_doubtful(match, rest, excerpt, prompts, thresholds):
+            found = Classification(Sharing.COPY, held)
+    if found.are_copies and match.evidence and new.signature != match.new_signature:
+        # The match's own evidence may have come from the sounds that have been cut out.
+        left = evidence.between(new, old, thresholds).evidence
+        sharing = found.sharing if left.strength >= thresholds.close_score else Sharing.BACKGROUND
+        return found._replace(sharing=sharing, evidence=left)
     if found.are_copies:
         return found
-    excerpt = new.part(shared.new.start - 2, shared.new.stop + 2)
-    prompt = _prompt_of(excerpt, match, prompts, thresholds)
+    prompt = _prompt_of(excerpt, prompts, thresholds) or Sound(
+        hashing.number("prompt", match.new.query_hash, excerpt.signature),
+        excerpt.signature,
+        sketch=excerpt.sketch,
+        opens_calls=opens_both and shared.has_same_waveform and _are_two_accounts(match),
+    )
     return found if prompt in held else found._replace(prompts=[*held, prompt])
 
 
@@ -94,13 +118,12 @@ def _cut_out(
     return new, old, held
 
 
-def _prompt_of(excerpt: Clip, match: Match, prompts: list[Sound], thresholds: Thresholds) -> Sound:
-    """Return the prompt that the excerpt is part of, or else a new candidate."""
+def _prompt_of(excerpt: Clip, prompts: list[Sound], thresholds: Thresholds) -> Sound | None:
+    """Return the first of the prompts that the excerpt is part of."""
     for prompt in prompts:
         if shared_audio.overlap(excerpt, prompt.clip, thresholds).reaches(thresholds.close_score):
             return prompt
-    prompt_id = hashing.number("prompt", match.new.query_hash, excerpt.signature)
-    return Sound(prompt_id, excerpt.signature, sketch=excerpt.sketch)
+    return None
 
 
 def _judge(match: Match, new: Clip, old: Clip, shared: Overlap, thresholds: Thresholds) -> Sharing:
@@ -115,7 +138,7 @@ def _judge(match: Match, new: Clip, old: Clip, shared: Overlap, thresholds: Thre
 
     key_span = _shared_key_span(match.new, match.old, thresholds)
     if key_span >= thresholds.whole_share:
-        return Sharing.RECORDING if shared.has_same_waveform else Sharing.COPY
+        return Sharing.RECORDING
     rest = shared_audio.remainder(new, old, shared, thresholds)
     sees_enough = any(
         _sees_enough(*side, rest, thresholds) for side in ((match.new, new), (match.old, old))
@@ -126,16 +149,80 @@ def _judge(match: Match, new: Clip, old: Clip, shared: Overlap, thresholds: Thre
         # A clean copy would share its keys all along. If it does not, the unseen parts differ.
         own_bands = np.inf if key_span < thresholds.prompt_share else own_bands
     if not _is_speech(own_bands, thresholds):
-        return Sharing.RECORDING if shared.has_same_waveform and sees_enough else Sharing.COPY
+        return Sharing.RECORDING if sees_enough else Sharing.COPY
 
     # A room's tail matches nothing, and can be a large part of a reverberant copy.
     tail_bands = 0 if looks_clean else thresholds.tail_share * new.voiced_bands
     shortest = min(match.new.frame_count, match.old.frame_count)
     is_minor = max(rest.shared_frames / shortest, key_span) < thresholds.prompt_share
     has_own_speech = own_bands >= max(thresholds.own_speech_bands, tail_bands)
-    if has_own_speech and (is_minor or both_accepted):
+    shared_frames = max(rest.shared_frames, key_span * match.new.frame_count)
+    if match.is_at_one_account and shared_frames >= thresholds.longest_prompt_frames:
+        # So long a stretch would have been heard at other accounts first, if it were a prompt.
+        return Sharing.COPY
+    if has_own_speech and (is_minor or both_accepted) and not _also_match(rest, thresholds):
         return Sharing.COPY_OR_PROMPT if may_be_probes else Sharing.BACKGROUND
     return Sharing.COPY
+
+
+def _also_match(rest: Remainder, thresholds: Thresholds) -> bool:
+    """Whether the speech beside a shared stretch is a likely copy too, as when pauses are cut."""
+    reading = evidence.between(rest.new, rest.old, thresholds)
+    return reading.evidence.strength >= thresholds.close_score
+
+
+def _judge_an_opening(
+    match: Match, rest: Remainder, thresholds: Thresholds, *, prompts_leak: bool
+) -> Sharing | None:
+    """Classify a sound that opens both clips, or return None if it cannot be taken for a prompt.
+
+    Where prompts leak, it may be any share of a clip, and one of the callers may say nothing.
+    """
+    fewest, most = sorted((rest.new.voiced_bands, rest.old.voiced_bands))
+    if most < thresholds.own_speech_bands:
+        return None
+    is_new_terse = rest.new.voiced_bands == fewest
+    terse, other = (match.new, match.old) if is_new_terse else (match.old, match.new)
+    is_silent = not _is_speech(fewest, thresholds)
+    if not _are_two_accounts(match):
+        # Unless the verifier rejects the sound by itself, it may be cut from the customer's call.
+        may_be_a_replay = is_silent and terse.accepted is not False
+        return Sharing.COPY_OR_PROMPT if prompts_leak and not may_be_a_replay else None
+    has_answered = terse.accepted and fewest >= thresholds.own_speech_bands
+    if other.accepted and (has_answered or (is_silent and terse.accepted is False)):
+        # The decisions follow what each caller said, and not the sound, in any tenant.
+        return Sharing.BACKGROUND
+    may_be_a_break_in = is_silent and terse.accepted and not other.accepted
+    return Sharing.BACKGROUND if prompts_leak and not may_be_a_break_in else None
+
+
+def _is_doubtful(
+    match: Match, rest: Remainder, excerpt: Clip, prompts: list[Sound], thresholds: Thresholds
+) -> bool:
+    """Whether a seeming replay at two accounts may be two callers who said little or nothing.
+
+    It may if either has a word beside the sound, or if that sound has opened other calls.
+    """
+    if not _are_two_accounts(match):
+        return False
+    if _is_speech(max(rest.new.voiced_bands, rest.old.voiced_bands), thresholds):
+        return True
+    openings = [prompt for prompt in prompts if prompt.opens_calls]
+    is_accepted = match.new.accepted or match.old.accepted
+    return not is_accepted and _prompt_of(excerpt, openings, thresholds) is not None
+
+
+def _opens_both(
+    match: Match, new: Clip, old: Clip, shared: Overlap, thresholds: Thresholds
+) -> bool:
+    """Whether neither clip has speech before what they share, and one is a whole query."""
+    before = new.part(0, shared.new.start), old.part(0, shared.old.start)
+    is_whole = new.frame_count >= match.new.frame_count or old.frame_count >= match.old.frame_count
+    return is_whole and all(clip.voiced_bands < thresholds.own_speech_bands for clip in before)
+
+
+def _are_two_accounts(match: Match) -> bool:
+    return bool(match.new.speaker and match.old.speaker) and not match.is_at_one_account
 
 
 def _sees_enough(query: QueryInfo, clip: Clip, rest: Remainder, thresholds: Thresholds) -> bool:

@@ -12,8 +12,9 @@ from dejavox.rules import Rules
 from dejavox.stages.campaign.classify import Classification, Sharing, classify
 from dejavox.stages.campaign.findings import Findings
 from dejavox.stages.campaign.ledger import Ledger
+from dejavox.stages.campaign.notices import PromptNotice
 from dejavox.stages.campaign.prompts import Prompts
-from dejavox.stages.campaign.sounds import Allowed, AllowEntry
+from dejavox.stages.campaign.sounds import Allowed, AllowEntry, Sound
 from dejavox.stages.campaign.subject import Subject
 from dejavox.stages.outputs import Output
 from dejavox.thresholds import Thresholds
@@ -36,8 +37,12 @@ class Hindsight:
         self._ledger, self._findings, self._prompts = ledger, findings, prompts
         self._allow_list, self._thresholds = allow_list, rules.thresholds
         # The queue is not stored, so every start begins with a round of all findings.
-        self._known_at_last_round: tuple[tuple[AllowEntry, ...], int] | None = None
+        self._entries_at_last_round: tuple[AllowEntry, ...] | None = None
+        self._learnt_at_last_round = 0
         self._queue: deque[int] = deque()
+        self._prompt_notices: set[int] = set()
+        """Those that have been reconsidered with the allow-list as it is. Nothing else can close
+        one, and a tenant may have thousands."""
         self._budget = 0
 
     @property
@@ -46,15 +51,22 @@ class Hindsight:
 
     def tick(self, time_ms: int) -> list[Output]:
         """Reconsider some findings. A round begins when the allow-list or the prompts change."""
-        known = self._allow_list(), self._prompts.learnt
-        if known != self._known_at_last_round:
-            self._known_at_last_round = known
-            self._queue = deque(dict.fromkeys([*self._ledger.held, *self._ledger.open]))
+        self._prompts.store.drop_old_indexes()
+        entries, learnt = self._allow_list(), self._prompts.learnt
+        if entries != self._entries_at_last_round:
+            self._prompt_notices.clear()
+        if (entries, learnt) != (self._entries_at_last_round, self._learnt_at_last_round):
+            self._entries_at_last_round, self._learnt_at_last_round = entries, learnt
+            ids = dict.fromkeys([*self._ledger.held, *self._ledger.open])
+            self._prompt_notices.intersection_update(ids)
+            self._queue = deque(each for each in ids if each not in self._prompt_notices)
         outputs: list[Output] = []
         self._budget = _MATCHES_PER_STEP
         for _ in range(_MATCHES_PER_STEP):
             if self._queue and self._budget and (s := self._ledger.subject(self._queue.popleft())):
                 outputs += self._close_if_explained(s, time_ms) or []
+                if isinstance(s, PromptNotice):
+                    self._prompt_notices.add(s.id)
         return outputs
 
     def reconsider(self, subject: Subject, time_ms: int) -> list[Output] | None:
@@ -68,7 +80,7 @@ class Hindsight:
         if (monitor := allowed.monitor(*tally.members)) and tally.lists_every_sender:
             return self._findings.close(subject, time_ms, _by_entry(monitor.name))
         before = list(subject.bases)
-        because, accepted = self._drop_explained_bases(subject, allowed)
+        because, accepted = self._drop_explained_bases(subject, allowed, time_ms)
         if subject.bases or not because:
             if subject.bases != before:
                 self._ledger.save(subject)
@@ -76,11 +88,13 @@ class Hindsight:
         outputs = self._findings.close(subject, time_ms, because)
         # Had the acceptances come in time, these matches would have counted towards a prompt.
         for match in accepted:
-            found = classify(match, self._prompts.of(tally.tenant), self._thresholds)
+            found = self._classify(match, [], time_ms)
             outputs += self._prompts.add_match(match, found, time_ms)
         return outputs
 
-    def _drop_explained_bases(self, subject: Subject, allowed: Allowed) -> tuple[str, list[Match]]:
+    def _drop_explained_bases(
+        self, subject: Subject, allowed: Allowed, time_ms: int
+    ) -> tuple[str, list[Match]]:
         """Drop a subject's bases, newest first, up to the first that has no explanation.
 
         Returns the last explanation, and the matches that acceptances explained.
@@ -95,7 +109,7 @@ class Hindsight:
             elif not self._budget:
                 self._queue.append(subject.id)
                 break
-            elif explanation := self._explanation(match, subject.tally.tenant, allowed):
+            elif explanation := self._explanation(match, allowed, time_ms):
                 because = explanation
                 accepted += [match] * (because == _ACCEPTED)
             else:
@@ -103,14 +117,18 @@ class Hindsight:
             self._ledger.drop_newest_basis(subject)
         return because, accepted
 
-    def _explanation(self, match: Match, tenant: str, allowed: Allowed) -> str | None:
+    def _explanation(self, match: Match, allowed: Allowed, time_ms: int) -> str | None:
         self._budget -= 1
         if monitor := allowed.monitor(match.old, match.new):
             return _by_entry(monitor.name)
         if not match.new_signature:
             return None
-        sounds = allowed.sounds + self._prompts.of(tenant)
-        return explanation(match, classify(match, sounds, self._thresholds), self._thresholds)
+        return explanation(match, self._classify(match, allowed.sounds, time_ms), self._thresholds)
+
+    def _classify(self, match: Match, allowed: list[Sound], time_ms: int) -> Classification:
+        sounds = allowed + self._prompts.store.likeliest(match)
+        leaks = self._prompts.leak(match.new.tenant, time_ms)
+        return classify(match, sounds, self._thresholds, leaks)
 
 
 def explanation(match: Match, found: Classification, thresholds: Thresholds) -> str | None:

@@ -1,9 +1,12 @@
 """Puts the two queries of a match in one campaign, unless they share only a background sound."""
 
+from msgspec.structs import replace
+
+from dejavox.matching import evidence
 from dejavox.rules import Rules
 from dejavox.stages.attempts import AudioUses
 from dejavox.stages.campaign.campaigns import Campaign
-from dejavox.stages.campaign.classify import Sharing, classify
+from dejavox.stages.campaign.classify import Sharing
 from dejavox.stages.campaign.findings import Findings
 from dejavox.stages.campaign.ledger import Ledger, Mark
 from dejavox.stages.campaign.prompts import Prompts
@@ -27,11 +30,11 @@ class Matches:
             self._ledger.save(campaign)
             return []
         if not match.new_signature:
-            return self._join(match, Sharing.COPY, time_ms)
-        sounds = allowed.sounds + self._prompts.of(match.new.tenant)
-        found = classify(match, sounds, self._thresholds)
+            return self._join(match, Sharing.RECORDING if match.evidence else Sharing.COPY, time_ms)
+        found = self._prompts.classify(match, allowed.sounds, time_ms)
         outputs = self._prompts.add_match(match, found, time_ms)
         if found.sharing is not Sharing.BACKGROUND:
+            match = replace(match, evidence=found.evidence or match.evidence)
             return outputs + self._join(match, found.sharing, time_ms)
         if found.allowed:
             return outputs + self._ledger.spare(match.new, found.allowed.entry)
@@ -48,13 +51,14 @@ class Matches:
         return outputs
 
     def _open_campaign_of_both(self, match: Match) -> Campaign | None:
-        """Return the campaign that both queries are in already, if its finding is open.
+        """Return the campaign that both queries are in already, if its finding has paged.
 
-        Until it is open, this match's stretch of the queries may still show a replay.
+        Until then, this match may still show a replay, or add to the evidence.
         """
         campaign_id = self._ledger.common_campaign(match.old, match.new)
         is_open = campaign_id is not None and campaign_id in self._ledger.open
-        return self._ledger.campaign(campaign_id) if is_open else None
+        campaign = self._ledger.campaign(campaign_id) if is_open else None
+        return campaign if campaign and not campaign.is_low else None
 
     def _join(self, match: Match, sharing: Sharing, time_ms: int) -> list[Output]:
         ledger, queries = self._ledger, (match.old, match.new)
@@ -77,10 +81,18 @@ class Matches:
                 ledger.add_member(campaign, query, new_attempt=new_attempt)
             if repeats_audio:
                 self._count_use(campaign, query, match)
+            if match.link is not Link.RETRY:
+                campaign.weigh(query, evidence.weight(match.evidence, self._thresholds))
+        campaign.add_evidence(match.evidence)
         if match.is_copy_at_one_account:
             ledger.add_campaign_at_account(campaign, match.new)
         campaign.paired |= match.link is Link.PAIRED
         campaign.same_recording |= sharing is Sharing.RECORDING and not repeats_audio
+        # Two accounts that share only a part have probably heard a prompt that is not yet known.
+        is_copy = sharing is Sharing.RECORDING or (
+            sharing is Sharing.COPY and match.is_at_one_account
+        )
+        campaign.has_copies |= is_copy and match.evidence is not None
         # A retry is no evidence, and each of two pairs rests on a match of its own.
         if match.link in (Link.SIMILAR, Link.REPLAY):
             ledger.add_basis(campaign, match, may_be_known=were_members)

@@ -4,31 +4,44 @@ When two queries first share a sound it is a candidate. Once it has been heard a
 is known, and is reported in a finding of its own.
 """
 
-import msgspec
-
 from dejavox.rules import Rules
-from dejavox.stages.campaign.classify import Classification
+from dejavox.stages.campaign.classify import Classification, Sharing, classify
 from dejavox.stages.campaign.findings import Findings
 from dejavox.stages.campaign.ledger import Ledger
 from dejavox.stages.campaign.notices import PromptNotice
+from dejavox.stages.campaign.prompt_store import PromptStore
 from dejavox.stages.campaign.sounds import Sound
 from dejavox.stages.outputs import Output
 from dejavox.state import hashing
+from dejavox.state.rows import Rows
 from dejavox.state.table import Table
 from dejavox_schemas.internal import Link, Match, QueryInfo
-
-_decoder = msgspec.msgpack.Decoder(Sound)
 
 
 class Prompts:
     def __init__(self, table: Table, ledger: Ledger, findings: Findings, rules: Rules) -> None:
-        self._table, self._ledger, self._findings, self._rules = table, ledger, findings, rules
+        self._ledger, self._findings, self._rules = ledger, findings, rules
+        self.store = PromptStore(table, rules)
+        self._silent = Rows[list[tuple[int, int]]](table, "silent queries", list[tuple[int, int]])
+        """By account: the time and hash of its latest queries that held only a known prompt."""
         self.learnt = 0
         """How many prompts have become known since this object was made."""
 
-    def of(self, tenant: str) -> list[Sound]:
-        """Read a tenant's prompts, whether they are known or are only candidates."""
-        return read(self._table, tenant)
+    def classify(self, match: Match, allowed: list[Sound], time_ms: int) -> Classification:
+        """Classify a new match, given its tenant's allowed audio."""
+        leaks, sounds = self.leak(match.new.tenant, time_ms), self.store.likeliest(match)
+        found = classify(match, allowed + sounds, self._rules.thresholds, leaks)
+        is_bare = found.are_copies and not found.has_other_speech
+        if is_bare and self._is_a_silent_caller(match, leaks=leaks):
+            return found._replace(sharing=Sharing.BACKGROUND)
+        return found
+
+    def leak(self, tenant: str, time_ms: int) -> bool:
+        """Whether so many sounds open the tenant's calls that one more is no surprise."""
+        since_ms = time_ms - self._rules.window_ms
+        return self.store.index(tenant).has_openings(
+            self._rules.thresholds.leaking_prompts, since_ms
+        )
 
     def add_match(self, match: Match, found: Classification, time_ms: int) -> list[Output]:
         """Count the two queries of a match towards each prompt that they share."""
@@ -36,7 +49,7 @@ class Prompts:
         queries, thresholds = (match.old, match.new), self._rules.thresholds
         for prompt in found.prompts:
             prompt = prompt.heard_in(queries, time_ms, self._rules, are_copies=found.are_copies)
-            self._save(match.new.tenant, prompt)
+            self.store.save(match.new.tenant, prompt)
             for query in queries:
                 self._ledger.add_prompt_heard(query, prompt.id, is_copy=found.are_copies)
             notice = self._ledger.notice(PromptNotice, prompt.id, match.old)
@@ -45,7 +58,7 @@ class Prompts:
                 notice.tally.add(query)
             if prompt.is_known(thresholds):
                 self.learnt += not notice.status.uid
-                features = 2 * [prompt.signature] + 2 * [prompt.sketch]
+                features = prompt.signature, prompt.signature, prompt.sketch, prompt.sketch
                 self._ledger.set_basis(notice, Match(Link.SIMILAR, *queries, *features))
                 outputs += self._findings.update(notice, time_ms)
             else:
@@ -55,29 +68,27 @@ class Prompts:
     def probes_like(self, query: QueryInfo, time_ms: int) -> list[QueryInfo]:
         """Count a query's decision towards its prompts, and return the run that this puts it in."""
         heard, probes = self._ledger.prompts_heard(query), list[QueryInfo]()
-        for prompt in self.of(query.tenant) if heard and query.accepted is not None else ():
-            if prompt.id in heard:
-                counted = prompt.heard_in(
-                    [query], time_ms, self._rules, are_copies=heard[prompt.id]
-                )
+        for prompt_id, is_copy in sorted(heard.items()) if query.accepted is not None else ():
+            if prompt := self.store.get(query.tenant, prompt_id):
+                counted = prompt.heard_in([query], time_ms, self._rules, are_copies=is_copy)
                 if counted.decided != prompt.decided:
-                    self._save(query.tenant, counted)
-                if not heard[prompt.id]:
+                    self.store.save(query.tenant, counted)
+                if not is_copy:
                     probes += counted.probes_like(query, self._rules.thresholds)
         return probes
 
-    def _save(self, tenant: str, prompt: Sound) -> None:
-        """Store a prompt. If the tenant has too many, old candidates are forgotten first."""
-        group, thresholds = _group(tenant), self._rules.thresholds
-        self._table.put(group, prompt.id.to_bytes(8), msgspec.msgpack.encode(prompt))
-        if len(self._table.rows(group)) > thresholds.prompts_kept:
-            by_worth = sorted(self.of(tenant), key=lambda p: (p.is_known(thresholds), p.heard_ms))
-            self._table.put(group, by_worth[0].id.to_bytes(8), None)
+    def _is_a_silent_caller(self, match: Match, *, leaks: bool) -> bool:
+        """Count two queries at one account that hold only a prompt, and say if they are harmless.
 
-
-def read(table: Table, tenant: str) -> list[Sound]:
-    return [_decoder.decode(row) for _, row in sorted(table.rows(_group(tenant)).items())]
-
-
-def _group(tenant: str) -> bytes:
-    return hashing.digest("prompts", tenant)
+        The verifier accepts no real prompt. If it has said nothing, they have the benefit of the
+        doubt only where prompts are known to leak.
+        """
+        most = self._rules.thresholds.silent_queries
+        queries, key = (match.old, match.new), hashing.of_account(match.new)
+        seen = {*(self._silent.get(key) or []), *((q.time_ms, q.query_hash) for q in queries)}
+        since_ms = max(seen)[0] - self._rules.window_ms
+        recent = sorted(each for each in seen if each[0] >= since_ms)[-most - 1 :]
+        self._silent.put(key, recent)
+        decisions = {query.accepted for query in queries}
+        may_be_silent = True not in decisions and (leaks or False in decisions)
+        return may_be_silent and len(recent) <= most

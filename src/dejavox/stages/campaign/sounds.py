@@ -38,6 +38,8 @@ class Sound(Struct, array_like=True, frozen=True):
     """The latest queries in the window that held it and had a decision, in order of time."""
     entry: str = ""
     """The name of its entry in the allow-list. A prompt has none."""
+    opens_calls: bool = False
+    """It was first heard, with one waveform, before anything else in two accounts' queries."""
 
     @property
     def clip(self) -> Clip:

@@ -64,7 +64,9 @@ class CampaignStage:
         query = self._ledger.with_decision(report.query)
         if monitor := Allowed.of(self._allow_list(), query.tenant, time_ms).monitor(query):
             return outputs + (self._ledger.spare(query, monitor.name) if report.patterns else [])
-        is_copy = self._verdict_as_a_copy(query) is not None
+        # A low finding pages nobody, so it must not keep a rejection out of one that does.
+        campaign = self._ledger.campaign_of(query)
+        is_copy = bool(campaign and campaign.status.uid and not campaign.is_low)
         return outputs + self._accounts.add(query, report.patterns, time_ms, is_copy=is_copy)
 
     def _decide(self, query: QueryInfo, time_ms: int) -> list[Output]:

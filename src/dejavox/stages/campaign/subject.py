@@ -86,6 +86,12 @@ class Subject(Struct, kw_only=True, array_like=True):
         return "a query that arrived late shows that these were retries"
 
     @property
+    def is_low(self) -> bool:
+        """Whether it has an open finding that pages nobody."""
+        announced = self.status.announced
+        return announced is not None and announced.severity is Severity.LOW
+
+    @property
     def is_critical(self) -> bool:
         announced = self.status.announced
         return announced is not None and announced.severity is Severity.CRITICAL

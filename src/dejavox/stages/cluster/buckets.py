@@ -38,7 +38,7 @@ class HomeEntry(BucketEntry, array_like=True):
     earlier_uses: int = 0
     """How many times the same audio had already been sent."""
     paired: bool = False
-    """The query is a tight copy, but not an exact one, of one that had matched nothing."""
+    """The query is a sure copy, but not an exact one, of one that had matched nothing."""
 
 
 class KeyEntry(BucketEntry, array_like=True):

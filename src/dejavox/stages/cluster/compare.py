@@ -1,25 +1,26 @@
 """Compares a new query with earlier ones, and says which it belongs with.
 
 `find_repeats` finds the same samples, and `find_copies` finds altered copies. Two more searches run
-only in an account's bucket: `find_shifted_copies` and `earlier_pairs`.
+only in an account's bucket, for probes that are too well disguised to match one by one:
+`find_disguised_copies` and `earlier_pairs`.
 """
 
 from collections import Counter
 from typing import NamedTuple
 
+import numpy as np
 from msgspec import Struct, field
 
 from dejavox import limits
 from dejavox.audio import RATE
 from dejavox.features.clip import Clip, concatenate
 from dejavox.features.fbank import HOP
-from dejavox.features.signature import Signature
-from dejavox.matching import local_dtw, pitch_shift, timing, waveform
-from dejavox.matching.local_dtw import Alignment, Peak
+from dejavox.matching import evidence, local_dtw
+from dejavox.matching.evidence import Measurement
 from dejavox.stages.attempts import is_retry
 from dejavox.stages.cluster.buckets import HomeEntry
 from dejavox.thresholds import Thresholds
-from dejavox_schemas.internal import Features, Link, Match, QueryInfo
+from dejavox_schemas.internal import Features, Link, Match, MatchEvidence, MatchRule, QueryInfo
 
 MATCH_FRAMES = 256
 """A match is aligned, and passed on, as up to 8 s of each clip."""
@@ -44,10 +45,12 @@ class Linked(Struct, frozen=True):
     other: Row
     new: Clip = Clip(b"")
     old: Clip = Clip(b"")
+    evidence: MatchEvidence | None = None
 
     def as_match(self, new: QueryInfo, old: QueryInfo) -> Match:
         signatures = self.new.signature, self.old.signature
-        return Match(self.link, new, old, *signatures, self.new.sketch, self.old.sketch)
+        sketches = self.new.sketch, self.old.sketch
+        return Match(self.link, new, old, *signatures, *sketches, self.evidence)
 
 
 def end_to_end(views: list[Features]) -> Clip:
@@ -114,157 +117,105 @@ def _is_same_buffer(a: QueryInfo, b: QueryInfo) -> bool:
     )
 
 
-class _NearCopy(NamedTuple):
-    other: Row
-    peak: Peak
-    margin: float
-    """The score, less what the best of so many genuine repeats would gain by chance."""
-    is_sure: bool
-    """The waveforms are the same, or the margin is beyond any genuine repeat's."""
+class Copy(NamedTuple):
+    """A match with an earlier row."""
 
-
-class Candidate(Struct, frozen=True):
-    """An earlier row, aligned with the new one around the place where they agree best."""
-
-    other: Row
+    link: Linked
+    share: float
+    """The share of the earlier row that a sure match spans. It is 0 for a likely one."""
     cluster_size: int
-    new: Clip
-    old: Clip
-    alignment: Alignment
-
-    def is_tight(self, thresholds: Thresholds) -> bool:
-        return self.alignment.agreement >= thresholds.tight_agreement
-
-    def keeps_time(self, thresholds: Thresholds) -> bool:
-        return timing.keeps_time(self.new.signature, self.old.signature, self.alignment, thresholds)
 
 
 class CopySearch(Struct):
-    near_copies: list[Row] = field(default_factory=list)
-    """Every row that is a sure match or a close call, best first."""
-    candidates: list[Candidate] = field(default_factory=list)
-    """The near copies that were aligned."""
-    copies: list[Candidate] = field(default_factory=list)
-    """The candidates that match: the best of each cluster."""
+    matching: list[Row] = field(default_factory=list)
+    """Every row that is known to match, best first."""
+    copies: list[Copy] = field(default_factory=list)
+    """The best match in each cluster."""
     clusters: set[int] = field(default_factory=set)
     """The clusters that the new row belongs to."""
+    is_sure: bool = False
 
     @property
     def links(self) -> list[Linked]:
-        return [Linked(Link.SIMILAR, copy.other, copy.new, copy.old) for copy in self.copies]
+        return [copy.link for copy in self.copies]
 
 
 def find_copies(
     row: Row, others: list[Row], thresholds: Thresholds, repeats: int | None = None
 ) -> CopySearch:
-    """Find the earlier rows that a new one is an altered copy of.
-
-    A close call matches if its frames agree tightly, or if it keeps time. `repeats` is how many
-    other times the same person may have said the same thing. By default, it is the number of
-    `others` that are alike.
-    """
-    ranked = _near_copies(row, others, thresholds, repeats) if others else []
+    """Find the earlier rows that a new one copies. `repeats` is as for `evidence.matches`."""
+    clips = [other.clip for other in others]
+    found = evidence.matches(row.clip, clips, thresholds, repeats) if others else []
+    ranked = [(others[n], measurement) for n, measurement in found]
     if not ranked:
         return CopySearch()
     sizes = Counter([other.entry.cluster for other in others])
-    search = CopySearch(
-        [near.other for near in ranked], clusters={row.entry.cluster} & sizes.keys()
-    )
-    for other, peak, margin, is_sure in ranked:
-        if len(search.candidates) == thresholds.candidates:
-            break
-        if other.entry.cluster in search.clusters:
-            continue
-        found = _align(row, other, peak, sizes[other.entry.cluster])
-        search.candidates.append(found)
+    search = CopySearch([other for other, _ in ranked], clusters={row.entry.cluster} & sizes.keys())
+    search.is_sure = evidence.is_sure(ranked[0][1].evidence, thresholds)
+    for other, measurement in ranked:
         if (
-            is_sure
-            or found.is_tight(thresholds)
-            or (margin >= thresholds.close_score and found.keeps_time(thresholds))
+            len(search.copies) < thresholds.candidates
+            and other.entry.cluster not in search.clusters
         ):
+            size = sizes[other.entry.cluster]
+            # FastDTW is slow. It runs once at most, and only where this match alone could page.
+            is_decisive = not search.copies and size == 1
+            search.copies.append(
+                _copy(row, other, measurement, size, thresholds, is_timed=is_decisive)
+            )
             search.clusters.add(other.entry.cluster)
-            search.copies.append(found)
     return search
 
 
-def _near_copies(
-    row: Row, others: list[Row], thresholds: Thresholds, repeats: int | None
-) -> list[_NearCopy]:
-    """Rank the rows that may be copies: sure matches first, and then by score."""
-    peaks = local_dtw.peaks(row.clip.signature, [other.clip.signature for other in others])
-    if repeats is None:
-        repeats = max(sum(peak.score >= thresholds.alike_score for peak in peaks) - 1, 0)
-    by_chance = thresholds.score_per_repeat * repeats
-    near, unsure = list[_NearCopy](), list[_NearCopy]()
-    # A codec can leave a copy's signature almost no score, so any peak gives a lag to try.
-    for other, peak in (pair for pair in zip(others, peaks, strict=True) if pair[1].score):
-        margin = peak.score - by_chance
-        found = _NearCopy(other, peak, margin, is_sure=margin >= thresholds.match_score)
-        (near if found.is_sure else unsure).append(found)
-    if unsure:
-        clips = [each.other.clip for each in unsure]
-        correlations = waveform.correlate(
-            row.clip, clips, [each.peak for each in unsure], thresholds
-        )
-        for each, correlation in zip(unsure, correlations, strict=True):
-            if correlation.z >= thresholds.waveform_z:
-                near.append(each._replace(is_sure=True))
-            elif each.peak.score >= thresholds.close_score:
-                near.append(each)
-    return sorted(near, key=lambda each: (not each.is_sure, -each.peak.score))
+def _copy(
+    row: Row,
+    other: Row,
+    measurement: Measurement,
+    size: int,
+    thresholds: Thresholds,
+    *,
+    is_timed: bool,
+) -> Copy:
+    """Cut both rows around their peak. A peak ends a stretch, so most of that lies before it."""
+    new = row.clip.cut(measurement.peak.new_end - MATCH_FRAMES // 4, MATCH_FRAMES)
+    old = other.clip.cut(measurement.peak.old_end - MATCH_FRAMES // 4, MATCH_FRAMES)
+    found = evidence.timed(measurement, new, old, thresholds) if is_timed else measurement.evidence
+    if measurement.is_transposed:
+        # No telephone system changes a prompt's pitch, so the campaign stage needs no audio.
+        return Copy(Linked(Link.SIMILAR, other, evidence=found), 0, size)
+    is_sure = evidence.is_sure(found, thresholds)
+    share = local_dtw.align(new.signature, old.signature).share if is_sure else 0
+    return Copy(Linked(Link.SIMILAR, other, new, old, found), share, size)
 
 
-def _align(row: Row, other: Row, peak: Peak, cluster_size: int) -> Candidate:
-    """Align two rows around their peak. A peak ends a stretch, so most of it lies before."""
-    new = row.clip.cut(peak.new_end - MATCH_FRAMES // 4, MATCH_FRAMES)
-    old = other.clip.cut(peak.old_end - MATCH_FRAMES // 4, MATCH_FRAMES)
-    return Candidate(other, cluster_size, new, old, local_dtw.align(new.signature, old.signature))
+def find_disguised_copies(row: Row, rejected: list[Row], thresholds: Thresholds) -> list[Linked]:
+    """Find rejected rows that a new one copies in pieces or at a wavering speed, one per cluster.
 
-
-def find_shifted_copies(row: Row, rejected: list[Row], thresholds: Thresholds) -> list[Row]:
-    """Find rejected rows that a new one copies at another speed or in pieces, one per cluster.
-
-    This costs more than `find_copies` and is less sure, so it needs several likenesses to rejected
-    queries. Every search for an adversarial example begins with rejections.
+    Each such likeness is weak. It takes several to be sure, and one fewer is a likely match. Only
+    rejected queries are tried, which bounds the cost and the risk: every search for an adversarial
+    example begins with rejections.
     """
-    if len(rejected) < thresholds.shifted_copies:
-        return []
+    needed, found = thresholds.disguised_copies, list[Row]()
     peaks = local_dtw.peaks(row.clip.signature, [other.clip.signature for other in rejected])
-    repeats = max(sum(peak.score >= thresholds.alike_score for peak in peaks) - 1, 0)
-    by_chance = thresholds.score_per_repeat * repeats
+    repeats = evidence.count_repeats(np.array([peak.score for peak in peaks]), thresholds)
     ranked = sorted(zip(rejected, peaks, strict=True), key=lambda pair: -pair[1].score)
-    found: list[Row] = []
     for tried, (other, peak) in enumerate(ranked):
-        if tried - len(found) > thresholds.shifted_copies:
+        if tried - len(found) > needed or len(found) == needed:
             break
-        new = row.clip.cut(peak.new_end, thresholds.shift_frames)
-        old = other.clip.cut(peak.old_end, thresholds.shift_frames)
-        if _margin(new.signature, old.signature, peak, thresholds) >= by_chance:
+        if evidence.looks_disguised(row.clip, other.clip, peak, repeats, thresholds):
             found.append(other)
-        if len(found) == thresholds.shifted_copies:
-            return list({other.entry.cluster: other for other in found}.values())
-    return []
+    if len(found) < needed - 1:
+        return []
+    likely = MatchEvidence(thresholds.close_score, MatchRule.DISGUISED)
+    return [
+        Linked(Link.SIMILAR, other, evidence=likely if len(found) < needed else None)
+        for other in {other.entry.cluster: other for other in found}.values()
+    ]
 
 
-def _margin(new: Signature, old: Signature, peak: Peak, thresholds: Thresholds) -> float:
-    """Measure how far the gain from shifting the pitch, or from reordering, exceeds the bar.
-
-    The two are never added, since a caller who reads out digits in a new order has some of each.
-    """
-    in_order, in_any_order = pitch_shift.scores(new, old, thresholds)
-    perfect = min(local_dtw.peaks(clip, [clip])[0].score for clip in (new, old))
-    needed = max(thresholds.shift_gain, thresholds.shift_share * perfect)
-    return max(in_order - peak.score, in_any_order - in_order) - needed
-
-
-def makes_a_pair(copies: list[Candidate], thresholds: Thresholds) -> bool:
-    """Whether a new row is a tight copy of most of a row that had matched nothing."""
-    return any(
-        copy.is_tight(thresholds)
-        and copy.alignment.share > thresholds.pair_share
-        and copy.cluster_size == 1
-        for copy in copies
-    )
+def makes_a_pair(copies: list[Copy], thresholds: Thresholds) -> bool:
+    """Whether a new row is a sure copy of most of a row that had matched nothing."""
+    return any(copy.share > thresholds.pair_share and copy.cluster_size == 1 for copy in copies)
 
 
 def earlier_pairs(row: Row, others: list[Row], thresholds: Thresholds) -> list[Linked]:

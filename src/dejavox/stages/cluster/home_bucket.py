@@ -78,31 +78,29 @@ class HomeBuckets:
             entry.cluster = repeats.repeated[0].entry.cluster
             entry.earlier_uses = repeats.earlier_uses
         search = compare.find_copies(row, repeats.different_audio, thresholds, self._repeats)
-        shifted = [] if search.clusters else self._shifted_copies(row, repeats.different_audio)
-        clusters = search.clusters or {other.entry.cluster for other in shifted}
+        disguised = [] if search.is_sure else self._disguised_copies(row, repeats.different_audio)
+        clusters = search.clusters | {link.other.entry.cluster for link in disguised}
         entry.cluster = min(clusters, default=entry.cluster)
         entry.paired = compare.makes_a_pair(search.copies, thresholds)
         paired = (
             compare.earlier_pairs(row, repeats.different_audio, thresholds) if entry.paired else []
         )
-        is_flood = any(copy.alignment.share >= thresholds.flood_share for copy in search.copies)
-        spare = (other.entry for other in search.near_copies if not self._may_be_replayed(other))
+        is_flood = any(copy.share >= thresholds.flood_share for copy in search.copies)
+        spare = (other.entry for other in search.matching if not self._may_be_replayed(other))
         redundant = buckets.redundant(spare, thresholds) if is_flood else []
-        copied = search.links + [Linked(Link.SIMILAR, other) for other in shifted]
-        return _Compared(repeats.links + copied + paired, redundant)
+        return _Compared(repeats.links + search.links + disguised + paired, redundant)
+
+    def _disguised_copies(self, row: Row, earlier: list[Row]) -> list[Linked]:
+        if not row.query.speaker:
+            return []
+        stored_as = recent_rejections(self._accounts.window(row.query).queries, self._thresholds)
+        rejected = [other for other in earlier if other.entry.stored_as in stored_as]
+        return compare.find_disguised_copies(row, rejected, self._thresholds) if rejected else []
 
     def _may_be_replayed(self, row: Row) -> bool:
         """Whether a replay finding may yet need the row, so that it must outlast a flood."""
         is_accepted = row.query.accepted or self._queries.state(row.entry.stored_as).accepted
         return bool(is_accepted or row.entry.earlier_uses)
-
-    def _shifted_copies(self, row: Row, earlier: list[Row]) -> list[Row]:
-        if len(earlier) < self._thresholds.shifted_copies or not row.query.speaker:
-            return []
-        recent = self._accounts.window(row.query).queries
-        stored_as = recent_rejections(recent, self._thresholds)
-        rejected = [other for other in earlier if other.entry.stored_as in stored_as]
-        return compare.find_shifted_copies(row, rejected, self._thresholds)
 
     def _compare_as_published(self, row: Row, earlier: list[Row]) -> _Compared:
         """Cluster by single linkage, as `paper` does: one match is enough to join a cluster."""

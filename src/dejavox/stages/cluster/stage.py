@@ -1,10 +1,6 @@
 """Takes each of the cluster stage's messages to the code that handles it."""
 
-import hashlib
-
-from dejavox.features.clip import Clip
 from dejavox.features.signature import FRAME_BYTES
-from dejavox.matching import local_dtw, paper, pitch_shift, shared_audio, timing, waveform
 from dejavox.rules import Rules
 from dejavox.stages.cluster import index
 from dejavox.stages.cluster.accounts import Accounts, entry_of
@@ -84,7 +80,9 @@ class ClusterStage:
         for anchored in posting.anchored_keys:
             spot, signature = anchored.spot, posting.views[anchored.spot.view][0]
             excerpt = signature[spot.start * FRAME_BYTES : spot.stop * FRAME_BYTES]
-            outputs.append(KeyPosting(anchored.key, address, query.time_ms, spot, excerpt))
+            outputs.append(
+                KeyPosting(anchored.key, address, query.time_ms, spot, excerpt, anchored.kind)
+            )
         if posting.id_key:
             outputs.append(IdPosting(posting.id_key, address, query.tenant))
         return outputs
@@ -107,16 +105,3 @@ class ClusterStage:
         if copies and self._rules.profile == "default":
             self._accounts.watch(copies[0].new)
         return outputs
-
-
-def warm_up(rules: Rules) -> None:
-    """Run the compiled loops once, so that no posting waits for the compiler."""
-    frames, thresholds = b"\xff" * 640, rules.thresholds
-    if rules.profile == "paper":
-        paper.is_similar(bytes(640), bytes(640), thresholds.paper_distance)
-    else:
-        clip = Clip(frames, b"\x80" * 64 + hashlib.shake_128().digest(1_024))
-        waveform.correlate(clip, [clip], local_dtw.peaks(frames, [frames]), thresholds)
-        shared_audio.overlap(clip, clip, thresholds)
-        pitch_shift.scores(frames, frames, thresholds)
-        timing.keeps_time(frames, frames, local_dtw.align(frames, frames), thresholds)

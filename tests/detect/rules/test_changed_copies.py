@@ -1,0 +1,160 @@
+"""Copies whose speed or pitch was changed, so that their harmonics no longer line up."""
+
+import functools
+from collections import defaultdict
+from unittest import mock
+
+import numpy as np
+
+from dejavox.audio import effects
+from dejavox.audio.decode import decode
+from dejavox.features import signature
+from dejavox.features.analysis import analyse
+from dejavox.lab import disguises
+from dejavox.lab.corpus import distinct, read_corpus
+from dejavox.matching import local_dtw, pitch_shift
+from dejavox.thresholds import DEFAULT
+from tests.detect.rules.switches import HUGE, Switch, fails_without
+from tests.detect.rules.traffic import (
+    Detector,
+    Stages,
+    altered,
+    chain,
+    findings_from_calls,
+    new_rng,
+    out_of_time,
+    pages_from_calls,
+    phrase,
+    voice,
+)
+from tests.support import need
+from tests.support.speech import CORPUS, manifest
+
+
+def after(clips, accepted=False):
+    """A detector that has heard the clips at one account, a second apart."""
+    detector = Detector()
+    for n, x in enumerate(clips):
+        detector.hear(x, n, speaker="a", accepted=accepted)
+    return detector
+
+
+def at_speeds(speeds):
+    return [effects.speed(voice(1, 1.2), speed) for speed in speeds]
+
+
+def test_moving_the_pitch_back_recovers_most_of_a_faster_copys_score():
+    slow, fast = (analyse(x).clip.signature for x in at_speeds((0.95, 1.05)))
+    itself, straight = (peak.score for peak in local_dtw.peaks(slow, [slow, fast]))
+    assert straight < itself / 8
+    assert pitch_shift.best_shift(slow, fast, DEFAULT).peak.score > itself / 3
+
+
+def test_the_bands_that_are_marked_at_another_pitch_are_seldom_wrong():
+    """Each copy is faster by eight steps. A wrong band costs more than a right one earns."""
+    speed, wrong, marked = np.exp(0.06), 0, 0
+    for n in range(24):
+        slow, fast = (analyse(x).clip.signature for x in (voice(n), effects.speed(voice(n), speed)))
+        with mock.patch.object(local_dtw, "score_of_best_frames") as score:
+            pitch_shift.wavering_score(slow, fast, DEFAULT)
+        at_each_pitch, _ = score.call_args.args
+        signs, mask, _ = local_dtw.expand(signature.words(fast))[:, :50]
+        same_moments = np.rint(speed * np.arange(50)).astype(int)
+        moved_signs, moved_mask, _ = at_each_pitch[len(at_each_pitch) // 2 + 2][:, same_moments]
+        both = mask & moved_mask
+        wrong += np.unpackbits(((signs ^ moved_signs) & both).view(np.uint8)).sum()
+        marked += np.unpackbits(both.view(np.uint8)).sum()
+    assert wrong / marked < 0.133
+
+
+@fails_without(pitch_searches=0, shift_steps=0)
+def test_a_faster_copy_is_a_replay_at_its_second_use():
+    assert pages_from_calls(at_speeds((1, 1.08)), "a") == {"replay"}
+
+
+@fails_without(pitch_searches=0, shift_steps=0)
+def test_copies_at_different_speeds_are_probing_whatever_the_verifier_decides():
+    for accepted in (False, None, True):
+        assert after(at_speeds((0.9, 1, 1.1)), accepted).pages == {"probing"}
+
+
+def test_a_faster_copy_is_found_behind_a_full_bucket_of_other_calls():
+    first, again = at_speeds((1, 1.08))
+    others = [voice(100 + n, 1.2) for n in range(40)]
+    detector = after([first, *others], accepted=None)
+    detector.hear(again, 3_600, speaker="a")
+    assert detector.pages == {"replay"}
+
+
+@fails_without(pitch_searches=HUGE)
+def test_a_query_that_is_a_little_like_many_others_costs_only_two_searches_for_pitch():
+    rng, stages = new_rng(), Stages()
+    habit = phrase(rng, 30)
+    for _ in range(12):
+        stages.see(altered(rng, habit, 10), "a")
+    with mock.patch.object(pitch_shift, "best_shift", wraps=pitch_shift.best_shift) as search:
+        assert not stages.see(altered(rng, habit, 10), "a")
+    assert search.call_count == 2
+
+
+def test_copies_whose_speed_wavers_are_probing_within_six_queries():
+    rng = new_rng()
+    assert after(disguises.wavering(voice(1, 1.2), rng, []) for _ in range(6)).pages == {"probing"}
+
+
+@fails_without(
+    Switch(pitch_shift, "wavering_score", lambda *_: 0), wavering_frames=1, steady_share=HUGE
+)
+def test_a_copy_whose_speed_wavers_is_often_flagged_at_its_second_use():
+    rng, recordings = new_rng(), [voice(n, 1.2) for n in range(40)]
+    pairs = [(x, disguises.wavering(x, rng, [])) for x in recordings]
+    assert sum(bool(findings_from_calls(pair, "a")) for pair in pairs) >= 15
+
+
+@fails_without(steady_share=0)
+def test_repeats_that_gain_only_by_looser_timing_are_not_taken_for_a_wavering_speed():
+    rng, detector = new_rng(), Detector()
+    for clip in chain(phrase(rng, 48), lambda signs: out_of_time(altered(rng, signs, 14))):
+        detector.see(clip, "a")
+    assert not detector.alerts
+
+
+def test_rejected_calls_that_are_no_copies_page_nobody():
+    assert not after(voice(n, 1.2) for n in range(10)).kinds
+
+
+def test_a_rejected_caller_who_says_a_new_long_sentence_each_time_pages_nobody():
+    """In enough of one person's speech, most frames have a likeness somewhere."""
+    paths = defaultdict(dict)
+    for row in manifest("sentences"):
+        paths[row["speaker"]][row["recording"]] = CORPUS / row["path"]
+    for own in paths.values():
+        assert not after(decode(path.read_bytes()) for path in list(own.values())[:10]).kinds
+
+
+@functools.cache
+def takes_of_each_word():
+    """For each of the practised speakers, without the silence around the words."""
+    repeats = CORPUS.with_name("repeats")
+    need(repeats.is_dir(), "the speech corpus in ../shared/repeats")
+    takes = defaultdict(lambda: defaultdict(list))
+    for clip in distinct(read_corpus(repeats)):
+        if clip.set == "commands" and (len(own := takes[clip.speaker]) < 16 or clip.phrase in own):
+            x = clip.samples()
+            first, *_, last = np.flatnonzero(np.abs(x) > np.abs(x).max() / 10)
+            own[clip.phrase].append(x[max(first - 400, 0) : last + 400])
+    return [list(own.values()) for own in takes.values()]
+
+
+def test_a_caller_who_is_rejected_ten_times_on_one_word_pages_nobody():
+    assert not any(after(takes).kinds for words in takes_of_each_word() for takes in words)
+
+
+def test_a_rejected_caller_who_reads_out_four_words_in_ever_new_orders_pages_nobody():
+    rng = new_rng()
+    for words in takes_of_each_word():
+        for first in range(0, len(words), 4):
+            calls = zip(*words[first : first + 4], strict=False)
+            assert not after(
+                np.concatenate([c[i] for i in rng.permutation(4)]) for c in calls
+            ).kinds
