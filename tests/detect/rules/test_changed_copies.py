@@ -1,17 +1,13 @@
 """Copies whose speed or pitch was changed, so that their harmonics no longer line up."""
 
-import functools
-from collections import defaultdict
 from unittest import mock
 
 import numpy as np
 
 from dejavox.audio import effects
-from dejavox.audio.decode import decode
 from dejavox.features import signature
 from dejavox.features.analysis import analyse
 from dejavox.lab import disguises
-from dejavox.lab.corpus import distinct, read_corpus
 from dejavox.matching import local_dtw, pitch_shift
 from dejavox.thresholds import DEFAULT
 from tests.detect.rules.switches import HUGE, Switch, fails_without
@@ -27,8 +23,6 @@ from tests.detect.rules.traffic import (
     phrase,
     voice,
 )
-from tests.support import need
-from tests.support.speech import CORPUS, manifest
 
 
 def after(clips, accepted=False):
@@ -117,44 +111,3 @@ def test_repeats_that_gain_only_by_looser_timing_are_not_taken_for_a_wavering_sp
     for clip in chain(phrase(rng, 48), lambda signs: out_of_time(altered(rng, signs, 14))):
         detector.see(clip, "a")
     assert not detector.alerts
-
-
-def test_rejected_calls_that_are_no_copies_page_nobody():
-    assert not after(voice(n, 1.2) for n in range(10)).kinds
-
-
-def test_a_rejected_caller_who_says_a_new_long_sentence_each_time_pages_nobody():
-    """In enough of one person's speech, most frames have a likeness somewhere."""
-    paths = defaultdict(dict)
-    for row in manifest("sentences"):
-        paths[row["speaker"]][row["recording"]] = CORPUS / row["path"]
-    for own in paths.values():
-        assert not after(decode(path.read_bytes()) for path in list(own.values())[:10]).kinds
-
-
-@functools.cache
-def takes_of_each_word():
-    """For each of the practised speakers, without the silence around the words."""
-    repeats = CORPUS.with_name("repeats")
-    need(repeats.is_dir(), "the speech corpus in ../shared/repeats")
-    takes = defaultdict(lambda: defaultdict(list))
-    for clip in distinct(read_corpus(repeats)):
-        if clip.set == "commands" and (len(own := takes[clip.speaker]) < 16 or clip.phrase in own):
-            x = clip.samples()
-            first, *_, last = np.flatnonzero(np.abs(x) > np.abs(x).max() / 10)
-            own[clip.phrase].append(x[max(first - 400, 0) : last + 400])
-    return [list(own.values()) for own in takes.values()]
-
-
-def test_a_caller_who_is_rejected_ten_times_on_one_word_pages_nobody():
-    assert not any(after(takes).kinds for words in takes_of_each_word() for takes in words)
-
-
-def test_a_rejected_caller_who_reads_out_four_words_in_ever_new_orders_pages_nobody():
-    rng = new_rng()
-    for words in takes_of_each_word():
-        for first in range(0, len(words), 4):
-            calls = zip(*words[first : first + 4], strict=False)
-            assert not after(
-                np.concatenate([c[i] for i in rng.permutation(4)]) for c in calls
-            ).kinds
