@@ -65,7 +65,7 @@ class Crowd:
             kind: sum(n * (n - 1) for k, n in sizes if k is kind)
             / sum(n for k, n in sizes if k is kind)
             / len(self.postings)
-            for kind in (KeyKind.COARSE, KeyKind.FINE)
+            for kind in (KeyKind.AD_LSH, KeyKind.COARSE, KeyKind.FINE)
         }
 
     def land_on(self, anchored, queries, stage):

@@ -151,7 +151,6 @@ class KeyPosting(Struct, frozen=True, array_like=True, tag=4):
     spot: Spot
     excerpt: bytes
     """The signature of that spot."""
-    kind: KeyKind = KeyKind.COARSE
 
 
 class Referral(Struct, frozen=True, array_like=True, tag=5):

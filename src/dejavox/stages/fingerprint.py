@@ -180,12 +180,15 @@ class Fingerprinter:
         return found
 
     def _ad_lsh_key(self, tenant: str, analysis: Analysis, view: int) -> AnchoredKey:
-        """Compute the key that is a hash of the whole clip, and so ignores its order and timing."""
+        """Compute the Ad-LSH of a clip's loudest frames, which ignores their order and timing.
+
+        Over all frames, the pauses would give nearly every clip the same hash, and one partition.
+        """
         energies = analysis.speech.energies
-        bits = ad_lsh(np.log(energies[:, ::2] + energies[:, 1::2]))
+        order = np.argsort(energies.sum(axis=1))[-self._rules.thresholds.reference_rank :]
+        bits = ad_lsh(np.log(energies[order, ::2] + energies[order, 1::2]))
         key = self._keys.of_bucket(tenant, KeyKind.AD_LSH, bits)
-        loudest = int(energies.sum(axis=1).argmax())
-        return AnchoredKey(key, KeyKind.AD_LSH, _excerpt(analysis, view, loudest))
+        return AnchoredKey(key, KeyKind.AD_LSH, _excerpt(analysis, view, int(order[-1])))
 
     def _loudest_hash(self, samples: Samples) -> int:
         """Hash the loudest half second, at 8 bits because resampling may round differently."""

@@ -1,6 +1,7 @@
 """When one query is a copy of another, and how sure that is."""
 
 import math
+import uuid
 from unittest import mock
 
 import numpy as np
@@ -402,22 +403,28 @@ def test_forty_calls_with_other_words_do_not_hide_barely_likely_matches():
 # The search.
 
 
-def keys_of(query, *, ad_lsh):
-    keys = query.posting.anchored_keys
-    return {each.key for each in keys if (each.kind is KeyKind.AD_LSH) == ad_lsh}
-
-
-@fails_without(Switch(fingerprint, "ad_lsh", lambda fbank: fbank.tobytes()))
-def test_a_copy_at_another_account_that_shares_no_anchored_key_is_found_by_its_ad_lsh():
-    """A new pitch moves the harmonics that anchored keys read, and hardly changes the Ad-LSH."""
+@fails_without(Switch(fingerprint, "ad_lsh", lambda fbank: uuid.uuid4().hex))
+def test_a_copy_in_another_order_is_found_at_another_account_by_its_ad_lsh_alone():
+    """Each copy has two phrases in the other order, and is filed under no other key."""
     caught = 0
-    for n in range(100):
-        detector, x = Detector(), voice(n, 1)
-        old = detector.fingerprint(x, speaker="a")
-        new = detector.fingerprint(effects.speed(x, 1.01), 3_600, speaker="b")
-        if not keys_of(old, ad_lsh=False) & keys_of(new, ad_lsh=False):
-            caught += [detector(old), detector(new)] == ["clear", "suspect"]
-    assert caught >= 3
+    for n in range(20):
+        detector, (a, b) = Detector(), (np.pad(voice(2 * n + k, 1.024), 2_048) for k in (0, 1))
+        old = detector.fingerprint(np.concatenate([a, b]), speaker="a")
+        new = detector.fingerprint(np.concatenate([b, a]), 3_600, speaker="b")
+        old, new = (only_ad_lsh(each) for each in (old, new))
+        caught += [detector(old), detector(new)] == ["clear", "suspect"]
+    assert caught >= 10
+
+
+def only_ad_lsh(found):
+    keys = [key for key in found.posting.anchored_keys if key.kind is KeyKind.AD_LSH]
+    return replace(found, posting=replace(found.posting, anchored_keys=keys))
+
+
+def test_unrelated_clips_spread_over_many_ad_lsh_keys():
+    """If they shared one, a single partition would get a posting for every query."""
+    found = (only_ad_lsh(Detector().fingerprint(np.pad(voice(n, 1), RATE))) for n in range(40))
+    assert len({each.posting.anchored_keys[0].key for each in found}) >= 35
 
 
 @fails_without(candidates=HUGE)

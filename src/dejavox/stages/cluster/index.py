@@ -15,7 +15,7 @@ from dejavox.stages.cluster.queries import Queries, StoredQuery
 from dejavox.stages.outputs import Evicted, Output
 from dejavox.state.table import Table
 from dejavox.thresholds import Thresholds
-from dejavox_schemas.internal import Comparison, KeyKind, KeyPosting, QueryInfo, Referral, Spot
+from dejavox_schemas.internal import Comparison, KeyPosting, QueryInfo, Referral, Spot
 
 
 def add(posting: KeyPosting, table: Table, rules: Rules) -> list[Output]:
@@ -39,12 +39,10 @@ def add(posting: KeyPosting, table: Table, rules: Rules) -> list[Output]:
     ]
     thresholds = rules.thresholds
     peaks = local_dtw.peaks(posting.excerpt, [other.excerpt for other in earlier])
-    # Unrelated clips often share an Ad-LSH, so under that key a slight likeness means nothing.
-    least = thresholds.excerpt_score if posting.kind is KeyKind.AD_LSH else thresholds.alike_score
     alike = [
         (peak.score, other)
         for peak, other in zip(peaks, earlier, strict=True)
-        if peak.score >= least
+        if peak.score >= thresholds.alike_score
     ]
     copies = [other for score, other in alike if score >= thresholds.close_score]
     referred = _to_refer(copies, alike, thresholds)

@@ -80,9 +80,7 @@ class ClusterStage:
         for anchored in posting.anchored_keys:
             spot, signature = anchored.spot, posting.views[anchored.spot.view][0]
             excerpt = signature[spot.start * FRAME_BYTES : spot.stop * FRAME_BYTES]
-            outputs.append(
-                KeyPosting(anchored.key, address, query.time_ms, spot, excerpt, anchored.kind)
-            )
+            outputs.append(KeyPosting(anchored.key, address, query.time_ms, spot, excerpt))
         if posting.id_key:
             outputs.append(IdPosting(posting.id_key, address, query.tenant))
         return outputs
