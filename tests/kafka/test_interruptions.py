@@ -19,9 +19,18 @@ def test_an_agent_that_raises_stops_the_worker_and_finishes_nothing():
         async with new_rig() as rig:
             rig.inputs.open({rig.input: 0})
             rig.waiting.add(batch(rig.input, 0))
-            with pytest.raises(Exited, match="a bug"), rig.waiting.take(1) as work:
-                work.done = 1
-                raise ValueError("a bug")
+
+            @rig.worker.agent("other-topic", stage="faulty", records=1)
+            async def faulty(slices):
+                async for work in slices:
+                    work.done = 1
+                    raise ValueError("a bug")
+
+            async def events():
+                yield rig.waiting
+
+            with pytest.raises(Exited, match="a bug"):
+                await rig.worker.app.agents["faulty"].fun(events())
             assert rig.inputs.finished == {rig.input: 0}
 
     asyncio.run(play())
