@@ -55,7 +55,10 @@ class Thresholds:
     """
 
     reference_rank: int = 8
-    """Frames. A clip's level is at most that of its 8th loudest frame, so a yelp cannot set it."""
+    """Frames. A clip's level is at most that of its 8th loudest frame, so a yelp cannot set it.
+
+    The Ad-LSH key is a hash of those 8 frames, so changing this also changes the stored keys.
+    """
 
     faint_db: float = 42
     """dB under that level. Anything fainter is hidden, because a probe's own noise changes it."""
@@ -87,7 +90,7 @@ class Thresholds:
     """Strength of a likely match, which only makes a query suspect. Very few repeats reach it."""
 
     score_per_doubling: float = 10
-    """Strength that a likely match needs beyond that, each time a caller's repeats in view double.
+    """Strength added to `close_score` each time the number of a caller's stored repeats doubles.
 
     The best of many repeats is closer than the best of few. A key's bucket holds too few of one
     person's queries to count them, so there it is assumed that an account has `speaker_bucket_rows`

@@ -9,6 +9,7 @@ The strongest of them is the pair's evidence.
     wavering    that score when each frame has its own shift     a speed that wavers
 
 A strength of `match_score` is a sure match, and one of `close_score` is a likely match.
+`looks_disguised` is a weaker test, which counts only when several pairs pass it.
 """
 
 import math
